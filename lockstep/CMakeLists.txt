@@ -1,0 +1,19 @@
+add_library(lockstep SHARED)
+add_library(lockstep::lockstep ALIAS lockstep)
+lockstep_configure(lockstep)
+lockstep_add_folders(lockstep kernels kernels/cpu kernels/sim core core/ops nn nn/optim dist train)
+
+target_compile_features(lockstep PUBLIC cxx_std_20)
+target_include_directories(lockstep PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_options(lockstep PRIVATE -fno-semantic-interposition -fno-math-errno)
+target_link_libraries(lockstep PRIVATE
+  MPI::MPI_CXX OpenMP::OpenMP_CXX Threads::Threads fmt::fmt Boost::iostreams Boost::json
+  lockstep_deps::dnnl lockstep_deps::hwy lockstep_deps::utf8proc lockstep_deps::xxhash)
+set_target_properties(lockstep PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  VISIBILITY_INLINES_HIDDEN ON)
+
+# Unoptimised vector code is hundreds of times slower, so these files are optimised in every build type.
+file(GLOB simd_sources CONFIGURE_DEPENDS kernels/cpu/*_simd.cpp)
+set_source_files_properties(${simd_sources} PROPERTIES COMPILE_OPTIONS -O2)

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "lockstep/core/tensor_impl.h"
+
+namespace lockstep {
+
+/// Where a leaf's gradient accumulates.
+///
+/// Note [One weight]: parameters over exactly the same memory share one cell, whatever their shapes. The cell
+/// holds the gradient in storage order, and each leaf's grad() is a view of it.
+class GradCell {
+ public:
+  /// The cell of a leaf, made on first use.
+  static std::shared_ptr<GradCell> of(const Tensor& leaf);
+
+  /// One-dimensional, contiguous and in storage order; or sparse, in the leaf's shape; or undefined.
+  Tensor grad;
+
+  /// Set by whoever reduces this gradient across ranks, for as long as that one lives.
+  std::weak_ptr<const void> reducer;
+  /// Backward has added to the gradient since the reducer last cleared this. Optimizers refuse to step on it.
+  bool unreduced = false;
+  /// Called once in each backward pass that reaches the weight, when the pass has nothing more to add to it.
+  std::function<void()> on_ready;
+
+  /// Adds `addend`, which has the leaf's sizes. Takes over its memory if nothing else uses that.
+  void accumulate(const TensorImpl& leaf, Tensor addend);
+  /// The gradient in the leaf's shape.
+  Tensor view_for(const TensorImpl& leaf);
+  /// Turns a sparse gradient into the dense form.
+  void densify();
+  void clear();
+
+ private:
+  static std::shared_ptr<GradCell> find_or_make(const TensorImpl& leaf);
+
+  std::mutex mutex_;
+  int64_t offset_ = 0, numel_ = 0;
+  Shape sparse_strides_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+namespace lockstep::optim {
+
+enum class Decay { Constant, Cosine, Linear };
+
+/// A learning rate as a function of the step alone, so a resumed run needs only its step to continue it:
+/// `optimizer.set_lr(schedule(step))`.
+struct Schedule {
+  double lr = 1e-3;
+  Decay decay = Decay::Constant;
+  int64_t steps = 0;   ///< Of the whole run. The last one uses `lr * final_fraction`.
+  int64_t warmup = 0;  ///< The rate climbs in a line over this many steps, and reaches `lr` on the last.
+  double final_fraction = 0;
+
+  /// The rate for a step, counted from 0.
+  double operator()(int64_t step) const;
+};
+
+}  // namespace lockstep::optim

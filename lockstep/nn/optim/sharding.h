@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "lockstep/nn/optim/optimizer.h"
+
+namespace lockstep::optim {
+
+/// Divides each weight's update among several processes. The weights themselves stay where they are, so flat
+/// RNN blocks remain whole.
+class Sharding {
+ public:
+  struct Range {
+    int64_t begin, end;
+  };
+
+  virtual ~Sharding() = default;
+
+  /// The elements, of a weight with `numel` of them, that this process updates and keeps moments for.
+  virtual Range owned(int64_t numel) const = 0;
+  /// Fills in the rest of each one-dimensional contiguous tensor, of which each process holds its owned()
+  /// range.
+  virtual void complete(const std::vector<Tensor>& tensors) const = 0;
+
+  /// From now on `optimizer` keeps only its share of the state, that which it already has included.
+  static void apply(Optimizer& optimizer, std::shared_ptr<const Sharding> sharding);
+};
+
+}  // namespace lockstep::optim

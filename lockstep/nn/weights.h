@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "lockstep/core/grad_cell.h"
+#include "lockstep/nn/named_tensors.h"
+
+namespace lockstep::nn {
+
+/// One run of trained memory, however many parameters look at it. See Note [One weight].
+struct Weight {
+  std::string name;  ///< Of the first parameter over it.
+  Tensor
+      parameter;  ///< That parameter. It says whether the weight is frozen, and gives its dtype and device.
+  std::shared_ptr<GradCell> cell;
+
+  /// The values, one-dimensional and in storage order like the cell's gradient, with no history.
+  Tensor flat() const;
+};
+
+/// The distinct weights among some parameters, as optimizers, clipping and DDP see them.
+class WeightSet {
+ public:
+  /// Refuses, by name, trainable parameters that overlap in part. Errors start with `op`.
+  WeightSet(const char* op, const NamedTensors& parameters);
+
+  /// Throws if a parameter has been replaced or dropped since, or if aliases disagree on being frozen.
+  void check_current(const char* op) const;
+  /// Throws if a DistributedDataParallel has yet to reduce one of the gradients.
+  void check_reduced(const char* op) const;
+
+  size_t size() const { return weights_.size(); }
+  const Weight& operator[](size_t i) const { return weights_[i]; }
+  std::vector<Weight>::const_iterator begin() const { return weights_.begin(); }
+  std::vector<Weight>::const_iterator end() const { return weights_.end(); }
+
+ private:
+  struct Member {
+    size_t weight;
+    uint32_t rebinds;
+    Layout layout;
+  };
+
+  void check_overlaps(const char* op) const;
+
+  NamedTensors parameters_;
+  std::vector<Member> members_;
+  std::vector<Weight> weights_;
+};
+
+}  // namespace lockstep::nn
