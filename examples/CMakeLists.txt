@@ -1,0 +1,18 @@
+# Each .cpp file here is one program, built as examples/<name> in the build folder.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+foreach(source IN LISTS sources)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(example_${name} ${source})
+  lockstep_configure(example_${name})
+  target_link_libraries(example_${name} PRIVATE lockstep::lockstep)
+  set_target_properties(example_${name} PROPERTIES
+    OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
+endforeach()
+
+# lockstep_example_test(NAME RANKS [ARGS...]) has CTest run an example through `lockstep run`, in an empty
+# folder. The example passes by exiting with 0.
+function(lockstep_example_test name ranks)
+  add_test(NAME example_${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/../tests/support/in-scratch-folder
+    $<TARGET_FILE:lockstep_command> run -n ${ranks} -- $<TARGET_FILE:example_${name}> ${ARGN})
+  set_tests_properties(example_${name} PROPERTIES TIMEOUT 300 PROCESSORS ${ranks})
+endfunction()
