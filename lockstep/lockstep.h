@@ -12,3 +12,5 @@
 #include "lockstep/nn/optim/clip.h"
 #include "lockstep/nn/optim/schedule.h"
 #include "lockstep/nn/optim/sgd.h"
+#include "lockstep/nn/safetensors.h"
+#include "lockstep/train/stop.h"
