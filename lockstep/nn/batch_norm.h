@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+
+#include "lockstep/nn/visitor.h"
+
+namespace lockstep::nn {
+
+struct BatchNormOptions {
+  double eps = 1e-5;
+  double momentum = 0.1;
+  bool affine = true;
+  bool track_running_stats = true;  ///< Otherwise evaluation too uses the batch's statistics.
+};
+
+/// The state that BatchNorm1d, BatchNorm2d and dist::SyncBatchNorm share.
+struct BatchNormBase {
+  Parameter weight, bias;
+  Buffer running_mean, running_var, num_batches_tracked;
+  int64_t num_features;
+  BatchNormOptions options;
+  bool training = true;
+
+  explicit BatchNormBase(int64_t num_features, const BatchNormOptions& options = {});
+  void visit(Visitor& v);
+
+ protected:
+  /// The whole forward pass. For a batch that is divided among ranks, `gather` stacks every rank's copy of a
+  /// small tensor: it runs once here and once in backward, and only while training.
+  Tensor normalize(const char* op, const Tensor& input,
+                   const std::function<Tensor(const Tensor&)>& gather = {}) const;
+};
+
+/// Normalises each channel of [batch, channels] or [batch, channels, length].
+struct BatchNorm1d : BatchNormBase {
+  using BatchNormBase::BatchNormBase;
+  Tensor operator()(const Tensor& input) const;
+};
+
+/// Normalises each channel of [batch, channels, height, width].
+struct BatchNorm2d : BatchNormBase {
+  using BatchNormBase::BatchNormBase;
+  Tensor operator()(const Tensor& input) const;
+};
+
+}  // namespace lockstep::nn
