@@ -1,0 +1,82 @@
+// Checked reading and plain writing of JSON. Boost.JSON does the work, behind a header that is quick to
+// compile.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "lockstep/kernels/shape.h"
+
+namespace lockstep::io {
+
+/// A value in a parsed document. Asking for what it is not throws an InputError with the file and the field.
+class Json {
+ public:
+  /// `origin` names the text in errors.
+  static Json parse(std::string_view source, const std::string& origin);
+
+  bool has(std::string_view key) const;
+  Json operator[](std::string_view key) const;
+  std::vector<std::pair<std::string, Json>> members() const;
+
+  bool is_null() const;
+  bool boolean() const;
+  int64_t integer(int64_t least = 0, int64_t most = std::numeric_limits<int64_t>::max()) const;
+  /// Some versions of Boost may be wrong in the last bit.
+  double real() const;
+  std::string string() const;
+  std::vector<std::string> strings() const;
+  std::map<std::string, std::string> string_map() const;
+  /// An array of a few integers, none negative.
+  Shape shape() const;
+
+  /// Throws unless the field "version" is `known`.
+  void check_version(int64_t known) const;
+
+ private:
+  struct Document;
+  Json(std::shared_ptr<const Document> document, const void* value, std::string field);
+  Json child(const void* value, std::string_view key) const;
+  [[noreturn]] void refuse(std::string_view wanted) const;
+
+  std::shared_ptr<const Document> document_;
+  const void* value_;
+  std::string field_;
+};
+
+/// A JSON string. Bytes that are not UTF-8 become U+FFFD.
+std::string json_string(std::string_view value);
+std::string json_strings(const std::vector<std::string>& values);
+/// The shortest text that reads back as `value`, or null if it is not finite.
+std::string json_real(double value);
+bool is_utf8(std::string_view bytes);
+
+/// Builds an object, whose members keep their order.
+class JsonObject {
+ public:
+  JsonObject() = default;
+  explicit JsonObject(const std::map<std::string, std::string>& members);
+
+  JsonObject& string(std::string_view key, std::string_view value) { return raw(key, json_string(value)); }
+  JsonObject& integer(std::string_view key, int64_t value) { return raw(key, std::to_string(value)); }
+  JsonObject& real(std::string_view key, double value) { return raw(key, json_real(value)); }
+  JsonObject& boolean(std::string_view key, bool value) { return raw(key, value ? "true" : "false"); }
+  JsonObject& raw(std::string_view key, std::string_view json);
+
+  std::string line() const;
+  /// With a member on each line, for an object `depth` levels deep.
+  std::string block(int depth = 0) const;
+
+ private:
+  std::string joined(const std::string& separator) const;
+
+  std::vector<std::string> members_;
+};
+
+}  // namespace lockstep::io

@@ -1,0 +1,221 @@
+#include "lockstep/nn/safetensors.h"
+
+#include <algorithm>
+
+#include "lockstep/core/factories.h"
+#include "lockstep/core/tensor_impl.h"
+#include "lockstep/kernels/check.h"
+#include "lockstep/nn/file_io.h"
+#include "lockstep/nn/json.h"
+#include "lockstep/nn/safetensors_file.h"
+
+namespace lockstep::nn {
+namespace {
+
+constexpr int64_t kSafetensorsHeaderLimit = 100'000'000;  // The format's own.
+constexpr std::string_view kMetadataKey = "__metadata__";
+constexpr std::string_view kSparseKeyPrefix = "lockstep.sparse.v1:";
+// In the order of DType.
+constexpr std::string_view kSafetensorsTypes[] = {"BOOL", "U8", "I32", "I64", "BF16", "F16", "F32", "F64"};
+
+struct StoredTensor {
+  std::string name;
+  DType dtype;
+  Shape sizes;
+  int64_t begin, end;  // Bytes after the header.
+};
+
+struct SafetensorsHeader {
+  std::vector<StoredTensor> tensors;  // By name.
+  Metadata metadata;
+  int64_t data_start = 0;
+};
+
+StoredTensor parse_stored_tensor(const std::string& name, const io::Json& entry, const std::string& path) {
+  const std::string type = entry["dtype"].string();
+  const auto* known = std::ranges::find(kSafetensorsTypes, type);
+  if (known == std::end(kSafetensorsTypes)) {
+    fail<InputError>("{}: '{}' has dtype {}. Convert it to BOOL, U8, I32, I64, BF16, F16, F32 or F64.", path,
+                     name, type);
+  }
+  const auto dtype = static_cast<DType>(known - kSafetensorsTypes);
+  const Shape sizes = entry["shape"].shape(), offsets = entry["data_offsets"].shape();
+  const int64_t bytes = io::checked_bytes(sizes, size_of(dtype));
+  if (bytes < 0 || offsets.size() != 2 || offsets[1] - offsets[0] != bytes) {
+    fail<InputError>("{}: '{}' is {} {}, which does not fit its data_offsets {}.", path, name, dtype, sizes,
+                     offsets);
+  }
+  return {name, dtype, sizes, offsets[0], offsets[1]};
+}
+
+/// The tensors must tile the data, so together they can take no more memory than the file's size.
+void check_tiling(std::vector<StoredTensor>& tensors, int64_t data_bytes, const std::string& path) {
+  std::ranges::sort(tensors, {}, [](const StoredTensor& t) { return std::pair{t.begin, t.end}; });
+  int64_t covered = 0;
+  for (const StoredTensor& stored : tensors) {
+    if (stored.begin != covered) {
+      fail<InputError>("{}: '{}' starts at data byte {}, but the tensor before it ends at {}.", path,
+                       stored.name, stored.begin, covered);
+    }
+    if (stored.end > data_bytes) {
+      fail<InputError>("{}: is cut short: '{}' ends at data byte {}, and there are {}.", path, stored.name,
+                       stored.end, data_bytes);
+    }
+    covered = stored.end;
+  }
+  if (covered != data_bytes) {
+    fail<InputError>("{}: has {} bytes after its last tensor.", path, data_bytes - covered);
+  }
+}
+
+SafetensorsHeader read_safetensors_header(const io::InputFile& file) {
+  uint64_t length = 0;
+  file.read_at(0, &length, sizeof length);
+  if (length > kSafetensorsHeaderLimit || static_cast<int64_t>(length) > file.size() - 8) {
+    fail<InputError>(
+        "{}: is not a safetensors file, or is cut short: it has {} bytes, and claims a header of {}.",
+        file.path(), file.size(), length);
+  }
+  std::string source(length, '\0');
+  file.read_at(8, source.data(), static_cast<int64_t>(length));
+
+  SafetensorsHeader header;
+  header.data_start = 8 + static_cast<int64_t>(length);
+  for (const auto& [name, entry] : io::Json::parse(source, file.path()).members()) {
+    if (name != kMetadataKey) {
+      header.tensors.push_back(parse_stored_tensor(name, entry, file.path()));
+    } else if (!entry.is_null()) {
+      header.metadata = entry.string_map();
+    }
+  }
+  check_tiling(header.tensors, file.size() - header.data_start, file.path());
+  std::ranges::sort(header.tensors, {}, &StoredTensor::name);
+  return header;
+}
+
+Tensor rebuild_sparse(const SafetensorsFile& file, const std::string& name, const std::string& sizes_json,
+                      const std::string& origin) {
+  const Shape sizes = io::Json::parse(sizes_json, text("{}, the sizes of '{}'", origin, name)).shape();
+  try {
+    LOCKSTEP_CHECK(io::checked_bytes(sizes, 1) >= 0, "its sizes are {}.", sizes);
+    LOCKSTEP_CHECK(!file.dense.contains(name), "a dense tensor has the same name.");
+    return sparse_coo_tensor(file.dense.at(name + ".indices"), file.dense.at(name + ".values"), sizes);
+  } catch (const Error& error) {
+    fail<InputError>("{}: the sparse tensor '{}' is inconsistent: {}", origin, name, error.what());
+  }
+}
+
+}  // namespace
+
+HostBytes::HostBytes(const Tensor& tensor)
+    : tensor_(tensor.detach().cpu().contiguous()), size_(tensor.numel() * size_of(tensor.dtype())) {
+  if (size_ == 0) return;
+  // data_ptr() would need a C++ type, which the 16-bit floats lack.
+  std::byte* start = TensorImpl::of(tensor_).storage->data();
+  data_ = reinterpret_cast<char*>(start) + tensor_.storage_offset() * size_of(tensor_.dtype());
+}
+
+SafetensorsFile SafetensorsFile::pack(const NamedTensors& tensors, const Metadata& metadata) {
+  SafetensorsFile file{{}, metadata};
+  for (const auto& [key, value] : metadata) {
+    LOCKSTEP_CHECK(io::is_utf8(key) && io::is_utf8(value) && !key.starts_with(kSparseKeyPrefix),
+                   "save_safetensors: the metadata entry {} is not UTF-8, or its key is reserved.",
+                   io::json_string(key));
+  }
+  for (const auto& [name, tensor] : tensors) {
+    LOCKSTEP_CHECK(io::is_utf8(name) && name != kMetadataKey,
+                   "save_safetensors: the name {} is reserved, or is not UTF-8.", io::json_string(name));
+    LOCKSTEP_CHECK(tensor.defined(), "save_safetensors: '{}' is an undefined tensor.", name);
+    if (tensor.is_sparse()) {
+      file.dense.add(name + ".indices", tensor.detach().indices());
+      file.dense.add(name + ".values", tensor.detach().values());
+      file.metadata[text("{}{}", kSparseKeyPrefix, name)] = to_string(tensor.sizes());
+    } else {
+      file.dense.add(name, tensor);
+    }
+  }
+  return file;
+}
+
+NamedTensors SafetensorsFile::unpack(const std::string& origin) const {
+  std::map<std::string, Tensor> by_name{dense.begin(), dense.end()};
+  for (const auto& [key, sizes] : metadata) {
+    if (!key.starts_with(kSparseKeyPrefix)) continue;
+    const std::string name = key.substr(kSparseKeyPrefix.size());
+    by_name[name] = rebuild_sparse(*this, name, sizes, origin);
+    by_name.erase(name + ".indices");
+    by_name.erase(name + ".values");
+  }
+  NamedTensors tensors;
+  for (const auto& [name, tensor] : by_name) tensors.add(name, tensor);
+  return tensors;
+}
+
+SafetensorsFile SafetensorsFile::read(const std::string& path, Device device) {
+  const io::InputFile input{path};
+  SafetensorsHeader header = read_safetensors_header(input);
+  SafetensorsFile file{{}, std::move(header.metadata)};
+  for (const StoredTensor& stored : header.tensors) {
+    const Tensor tensor = empty(stored.sizes, {.dtype = stored.dtype});
+    const HostBytes bytes{tensor};
+    input.read_at(header.data_start + stored.begin, bytes.data(), bytes.size());
+    if (stored.dtype == DType::Bool &&
+        std::any_of(bytes.data(), bytes.data() + bytes.size(), [](char b) { return b != 0 && b != 1; })) {
+      fail<InputError>("{}: '{}' is BOOL, but holds a byte that is neither 0 nor 1.", path, stored.name);
+    }
+    file.dense.add(stored.name, tensor.to(device));
+  }
+  return file;
+}
+
+void SafetensorsFile::write(const std::string& path) const {
+  // Wide elements come first, so that a reader who maps the file finds each tensor aligned.
+  std::vector<NamedTensors::Entry> entries{dense.begin(), dense.end()};
+  std::ranges::sort(entries, {}, [](const NamedTensors::Entry& entry) {
+    return std::pair{-size_of(entry.second.dtype()), std::string_view{entry.first}};
+  });
+
+  io::JsonObject json;
+  if (!metadata.empty()) json.raw(kMetadataKey, io::JsonObject{metadata}.line());
+  int64_t offset = 0;
+  for (const auto& [name, tensor] : entries) {
+    const int64_t end = offset + tensor.numel() * size_of(tensor.dtype());
+    json.raw(name, io::JsonObject{}
+                       .string("dtype", kSafetensorsTypes[static_cast<int>(tensor.dtype())])
+                       .raw("shape", to_string(tensor.sizes()))
+                       .raw("data_offsets", to_string(Shape{offset, end}))
+                       .line());
+    offset = end;
+  }
+  std::string header = json.line();
+  header.resize((header.size() + 7) / 8 * 8, ' ');
+  const uint64_t length = header.size();
+  LOCKSTEP_CHECK(length <= kSafetensorsHeaderLimit,
+                 "save_safetensors: the names and metadata take {} bytes, and the format allows {}.", length,
+                 kSafetensorsHeaderLimit);
+
+  io::OutputFile output{path};
+  output.write(&length, sizeof length);
+  output.write(header);
+  for (const auto& [name, tensor] : entries) {
+    const HostBytes bytes{tensor};
+    output.write(bytes.data(), bytes.size());
+  }
+  output.commit();
+}
+
+void save_safetensors(const NamedTensors& tensors, const std::string& path, const Metadata& metadata) {
+  SafetensorsFile::pack(tensors, metadata).write(path);
+}
+
+NamedTensors load_safetensors(const std::string& path, Device device) {
+  return SafetensorsFile::read(path, device).unpack(path);
+}
+
+Metadata safetensors_metadata(const std::string& path) {
+  Metadata metadata = read_safetensors_header(io::InputFile{path}).metadata;
+  std::erase_if(metadata, [](const auto& entry) { return entry.first.starts_with(kSparseKeyPrefix); });
+  return metadata;
+}
+
+}  // namespace lockstep::nn
