@@ -17,3 +17,13 @@ set_target_properties(lockstep PROPERTIES
 # Unoptimised vector code is hundreds of times slower, so these files are optimised in every build type.
 file(GLOB simd_sources CONFIGURE_DEPENDS kernels/cpu/*_simd.cpp)
 set_source_files_properties(${simd_sources} PROPERTIES COMPILE_OPTIONS -O2)
+
+add_executable(lockstep_command)
+add_executable(lockstep::command ALIAS lockstep_command)
+lockstep_configure(lockstep_command)
+lockstep_add_folders(lockstep_command launcher)
+target_link_libraries(lockstep_command PRIVATE lockstep MPI::MPI_CXX fmt::fmt Boost::program_options)
+get_filename_component(mpi_programs "${MPIEXEC_EXECUTABLE}" DIRECTORY)
+target_compile_definitions(lockstep_command PRIVATE
+  LOCKSTEP_VERSION="${PROJECT_VERSION}" LOCKSTEP_BUILD_MPIRUN="${mpi_programs}/mpirun")
+set_target_properties(lockstep_command PROPERTIES OUTPUT_NAME lockstep EXPORT_NAME command)

@@ -1,0 +1,65 @@
+#include "lockstep/launcher/as_rank.h"
+
+#include <unistd.h>
+
+#include <iostream>
+
+#include "lockstep/kernels/check.h"
+#include "lockstep/launcher/process.h"
+
+namespace lockstep::launcher {
+
+bool is_rank() { return environment("OMPI_COMM_WORLD_RANK") || environment("PMIX_RANK"); }
+
+bool is_first_process() {
+  return environment("OMPI_COMM_WORLD_RANK").value_or(environment("PMIX_RANK").value_or("0")) == "0";
+}
+
+bool prints_to_terminal() {
+  if (environment("TERM") == "dumb") return false;
+  return is_rank() ? environment("LOCKSTEP_TERMINAL") == "1" : isatty(STDOUT_FILENO) != 0;
+}
+
+void refuse_nested_launch(const std::string& what) {
+  if (is_rank()) {
+    fail<InputError>(
+        "{} is for starting ranks, but a launcher has already started this one. Use one of the two.", what);
+  }
+}
+
+int run_as_rank(const LaunchOptions& options, const std::function<int(const dist::Group&)>& work) {
+  if (options.ranks) refuse_nested_launch("-n");
+  if (options.hosts) refuse_nested_launch("--hosts");
+  if (options.hostfile) refuse_nested_launch("--hostfile");
+  if (options.max_restarts != 0) refuse_nested_launch("--max-restarts");
+  if (options.stop_after) refuse_nested_launch("--stop-after");
+  if (options.dry_run) refuse_nested_launch("--dry-run");
+  check_launch_options(options);
+  export_launch_options(options);
+
+  const dist::Group world = dist::init();
+  try {
+    return work(world);
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::exception& error) {
+    if (world.size() == 1) throw;
+    std::cout.flush();
+    world.abort(error.what());
+  }
+}
+
+void print_once(const std::function<void()>& print) {
+  std::optional<dist::Group> world;
+  try {
+    if (is_rank()) world = dist::init();
+  } catch (const Error&) {
+    // There is no job to join, which may be the very thing to report. The launcher still numbered us.
+    if (!is_first_process()) return;
+  }
+  if (!world || world->rank() == 0) print();
+  // mpirun ends the job when the first rank fails, so none may leave before the message is out.
+  if (world) world->barrier();
+}
+
+}  // namespace lockstep::launcher

@@ -1,0 +1,21 @@
+// The subcommands. Each takes the words after its name, returns the exit code, and throws InputError for a
+// bad flag.
+#pragma once
+
+#include "lockstep/launcher/words.h"
+
+namespace lockstep::launcher {
+
+constexpr int kFinished = 0;
+constexpr int kFailed = 1;
+constexpr int kBadInput = 2;
+constexpr int kStopped = 75;  // EX_TEMPFAIL
+
+int run_command(const Words& arguments);
+int train_command(const Words& arguments);
+int eval_command(const Words& arguments);
+int generate_command(const Words& arguments);
+int script_command(const Words& arguments);
+int doctor_command(const Words& arguments);
+
+}  // namespace lockstep::launcher

@@ -1,0 +1,160 @@
+#include "lockstep/launcher/job_log.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <sstream>
+
+#include "lockstep/kernels/check.h"
+#include "lockstep/launcher/process.h"
+
+namespace lockstep::launcher {
+namespace {
+
+constexpr int kKilledBySignal = 128;  // mpirun exits with this plus the signal, as a shell does
+constexpr size_t kMostRemembered = 1000;
+
+constexpr std::array kMpirunChatter{"Forwarding signal", "sent help message", "orte_base_help_aggregate",
+                                    "prte_base_help_aggregate"};
+constexpr std::array kAbortBanners{"Primary job terminated normally", "exited with non-zero status",
+                                   "MPI_ABORT was invoked", "noticed that process rank",
+                                   "has exited due to process rank"};
+
+bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+template <size_t N>
+bool contains_any(std::string_view text, const std::array<const char*, N>& parts) {
+  return std::ranges::any_of(parts, [&](const char* part) { return contains(text, part); });
+}
+
+template <class T>
+std::optional<T> value_after(const std::string& text, std::string_view label) {
+  const size_t at = text.find(label);
+  T value{};
+  if (at == std::string::npos || !(std::istringstream{text.substr(at + label.size())} >> value)) {
+    return std::nullopt;
+  }
+  return value;
+}
+
+bool is_banner_rule(std::string_view line) {
+  return line.size() >= 40 && line.find_first_not_of('-') == std::string_view::npos;
+}
+
+void print_error_line(std::string_view line) { write_all(STDERR_FILENO, text("{}\n", line)); }
+
+}  // namespace
+
+void JobLog::consume(std::string_view bytes) {
+  for (const char c : bytes) {
+    if (c == '\n') {
+      take_line(std::exchange(pending_, {}));
+    } else {
+      pending_ += c;
+    }
+  }
+}
+
+void JobLog::finish() {
+  if (!pending_.empty()) consume("\n");
+  if (banner_) take_banner(*banner_);
+  banner_.reset();
+}
+
+void JobLog::take_line(std::string_view line) {
+  // mpirun forwards in blocks, so under a flood one rank's line can begin in the middle of another's.
+  const size_t mark = line.find(kReportMark, 1);
+  if (mark != std::string_view::npos && parse_report(line.substr(mark))) {
+    take_line(line.substr(0, mark));
+    take_line(line.substr(mark));
+  } else if (const auto report = parse_report(line)) {
+    take_report(*report);
+  } else if (is_banner_rule(line)) {
+    if (banner_) take_banner(*banner_);
+    banner_ = banner_ ? std::nullopt : std::optional<std::string>{""};
+  } else if (banner_) {
+    std::istringstream words{std::string{line}};
+    for (std::string word; words >> word;) banner_->append(banner_->empty() ? "" : " ").append(word);
+  } else if (!line.empty() && !ending_ && !contains_any(line, kMpirunChatter)) {
+    print_error_line(line);  // ssh's complaints come this way
+  }
+}
+
+void JobLog::take_report(const RankReport& report) {
+  if (report.kind == RankReport::Started) {
+    std::istringstream{report.text} >> size_ >> hosts_[report.rank];
+  } else if (report.kind == RankReport::Ended) {
+    if (!first_ended_) first_ended_ = report.rank;
+  } else if (report.text.starts_with("lockstep: ")) {
+    // Our own messages name a rank where one matters. One that every rank has is said once.
+    spoke_ = true;
+    if (report.text.starts_with(kFatalPrefix)) fatal_ = ending_ = true;
+    if (first_speaker_.size() > kMostRemembered) first_speaker_.clear();
+    if (first_speaker_.emplace(report.text, report.rank).first->second == report.rank) {
+      print_error_line(report.text);
+    }
+  } else {
+    spoke_ = true;
+    print_error_line(size_ > 1 ? text("[rank {}] {}", report.rank, report.text) : report.text);
+  }
+}
+
+void JobLog::take_banner(const std::string& banner) {
+  if (contains(banner, "lost communication with a remote daemon")) {
+    ending_ = true;
+    const size_t remote = std::min(banner.find("Remote daemon"), banner.size());
+    const std::string host = value_after<std::string>(banner.substr(remote), "on node ").value_or("a host");
+    if (!fatal_) cause_ = text("contact with {} was lost. Check that host and its network.", host);
+  } else if (contains_any(banner, kAbortBanners)) {
+    ending_ = true;
+    if (!culprit_) culprit_ = value_after<int>(banner, "process rank ");
+    if (!culprit_) culprit_ = value_after<int>(banner, "invoked on rank ");
+    if (!culprit_ && contains(banner, "Process name: ")) {  // [[job,1],RANK] or [job@1,RANK]
+      culprit_ = value_after<int>(banner.substr(banner.rfind(',')), ",");
+    }
+    if (culprit_ && contains(banner, "exiting improperly") && !fatal_) {
+      cause_ = text("{} left without finalising MPI, while the others were running.", describe(*culprit_));
+    }
+  } else if (contains(banner, "unable to reliably start one or more daemons")) {
+    ending_ = true;
+    cause_ =
+        "mpirun could not start on every host. Check that ssh reaches each without a password, that each has "
+        "the same Open MPI, and that no firewall is between them.";
+  } else if (!banner.empty() && !ending_) {
+    say("mpirun says: " + banner);
+  }
+}
+
+std::string JobLog::describe(int rank) const {
+  const auto host = hosts_.find(rank);
+  return host == hosts_.end() ? text("rank {}", rank) : text("rank {} ({})", rank, host->second);
+}
+
+std::string JobLog::describe_unstarted() const {
+  if (size_ == 0) return "no rank has started";
+  int rank = 0;
+  while (hosts_.contains(rank)) ++rank;
+  return text("only {} of {} ranks have started, and rank {} has not", hosts_.size(), size_, rank);
+}
+
+std::string JobLog::explain(std::optional<int> code) const {
+  if (!cause_.empty()) return cause_;
+  const bool killed = code && *code > kKilledBySignal && *code < kKilledBySignal + NSIG;
+  if (fatal_ && !(killed && culprit_)) return {};
+
+  // Open MPI 4 does not always say which rank failed. It ends the others only afterwards.
+  const std::optional<int> rank = culprit_ ? culprit_ : first_ended_;
+  if (!rank || (!code && !ending_))
+    return code ? text("mpirun exited with code {}.", *code) : "mpirun was killed.";
+  if (!code) return text("{} has died, and mpirun did not end the job.", describe(*rank));
+  if (!killed) return text("{} exited with code {}.", describe(*rank), *code);
+  const int signal = *code - kKilledBySignal;
+  return text("{} was killed by signal {} ({}).{}", describe(*rank), signal, strsignal(signal),
+              signal == SIGKILL ? " If nobody killed it, the host may have run out of memory." : "");
+}
+
+}  // namespace lockstep::launcher

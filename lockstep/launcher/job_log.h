@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "lockstep/launcher/rank_start.h"
+
+namespace lockstep::launcher {
+
+/// Reads mpirun's stderr. It passes on what ranks say, with their numbers, and keeps what mpirun's banners
+/// tell, so that a failure can be put in one line.
+class JobLog {
+ public:
+  void consume(std::string_view bytes);
+  /// Call it after the last bytes.
+  void finish();
+
+  bool all_started() const { return size_ > 0 && hosts_.size() == size_; }
+  /// "Ranks 2 and 3 have", "No rank has" and so on, for a job that is slow to start.
+  std::string describe_unstarted() const;
+  /// A rank has given up or died, so mpirun ought to be ending the job.
+  bool is_ending() const { return ending_; }
+
+  /// Why a job failed, given mpirun's exit code if it has one. Empty if a rank has said so itself.
+  std::string explain(std::optional<int> code) const;
+  bool any_rank_spoke() const { return spoke_; }
+
+ private:
+  void take_line(std::string_view line);
+  void take_report(const RankReport& report);
+  void take_banner(const std::string& banner);
+  std::string describe(int rank) const;
+
+  std::string pending_;
+  std::optional<std::string> banner_;  // The one being read, as a single line.
+  std::map<int, std::string> hosts_;
+  size_t size_ = 0;
+  std::map<std::string, int> first_speaker_;
+  std::optional<int> culprit_, first_ended_;
+  std::string cause_;
+  bool ending_ = false, fatal_ = false, spoke_ = false;
+};
+
+}  // namespace lockstep::launcher

@@ -1,0 +1,189 @@
+// `lockstep script`: job scripts that save before the time limit, and go back in the queue.
+#include <algorithm>
+#include <array>
+#include <iostream>
+
+#include "lockstep/kernels/check.h"
+#include "lockstep/launcher/commands.h"
+#include "lockstep/launcher/process.h"
+#include "lockstep/launcher/train_flags.h"
+#include "lockstep/train/jobs.h"
+
+namespace lockstep::launcher {
+namespace {
+
+constexpr int64_t kMinute = 60, kHour = 60 * kMinute, kDay = 24 * kHour;
+
+struct JobRequest {
+  int64_t nodes = 1;
+  int64_t ranks_per_node = 1;
+  int64_t gpus_per_node = 0;
+  std::string time = "1:00:00";
+  std::optional<int64_t> margin;
+  std::string name = "lockstep";
+  std::string partition, account;
+  LaunchOptions launch;
+};
+
+struct JobTimes {
+  int64_t limit, margin;  // seconds
+};
+
+// Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S.
+int64_t parse_time_limit(const std::string& time) {
+  const Words halves = split(time, '-');
+  const bool has_days = halves.size() == 2;
+  Words fields = split(halves.back(), ':');
+  if (!has_days && fields.size() < 3) fields.insert(fields.begin(), "0");
+  fields.insert(fields.begin(), has_days ? halves.front() : "0");
+
+  const auto is_number = [](const std::string& field) {
+    return !field.empty() && field.size() < 7 && field.find_first_not_of("0123456789") == std::string::npos;
+  };
+  constexpr std::array kUnits{kDay, kHour, kMinute, int64_t{1}};
+  int64_t seconds = 0;
+  if (halves.size() <= 2 && fields.size() <= kUnits.size() && std::ranges::all_of(fields, is_number)) {
+    for (size_t i = 0; i < fields.size(); ++i) seconds += std::stoll(fields[i]) * kUnits[i];
+  }
+  if (seconds < 2)
+    fail<InputError>("--time takes minutes, H:MM:SS or D-HH:MM:SS, above zero, not '{}'.", time);
+  return seconds;
+}
+
+std::string clock_form(int64_t seconds) {
+  return text("{:02}:{:02}:{:02}", seconds / kHour, seconds % kHour / kMinute, seconds % kMinute);
+}
+
+// Schedulers have no common way to quote in a directive, so what would need it is refused.
+void check_directive(const char* flag, const std::string& value) {
+  if (!value.empty() && (shell_quote(value) != value || value.starts_with('-'))) {
+    fail<InputError>("{} may hold only letters, digits and . _ - + , : /, not '{}'.", flag, value);
+  }
+}
+
+JobTimes check_job_request(const JobRequest& job) {
+  check_range("--nodes", job.nodes, 1, 100'000);
+  check_range("--ranks-per-node", job.ranks_per_node, 1, 4096);
+  check_range("--gpus-per-node", job.gpus_per_node, 0, 1024);
+  check_directive("--name", job.name);
+  check_directive("--partition", job.partition);
+  check_directive("--account", job.account);
+  check_launch_options(job.launch);
+  const int64_t limit = parse_time_limit(job.time);
+  check_range("--margin", job.margin, 1, std::min<int64_t>(limit - 1, 65535));
+  return {limit, job.margin.value_or(std::clamp<int64_t>(limit / 5, 1, 5 * kMinute))};
+}
+
+// The same script serves the first start and every later one, so `lockstep train` must resume, in one folder.
+Words made_resumable(Words program) {
+  if (program.front() == "lockstep") program.front() = own_path();
+  if (program.size() < 2 || program[1] != "train" || !is_own_program(program.front())) return program;
+  const TrainArguments train = parse_train_arguments({program.begin() + 2, program.end()});
+  if (!train.launch_words.empty()) {
+    fail<InputError>(
+        "script: the job script starts the ranks, so `train` cannot have {}. See `lockstep script --help`.",
+        train.launch_words.front());
+  }
+  if (train.config.out.empty()) program.push_back("--out=" + train::next_run_folder(train.config));
+  if (!train.config.resume) program.emplace_back("--resume");
+  return program;
+}
+
+std::string slurm_header(const JobRequest& job, const JobTimes& times) {
+  Words directives{text("--nodes={}", job.nodes),
+                   text("--ntasks-per-node={}", job.ranks_per_node),
+                   job.launch.threads ? text("--cpus-per-task={}", *job.launch.threads) : "--exclusive",
+                   "--time=" + clock_form(times.limit),
+                   text("--signal=B:USR1@{}", times.margin),
+                   "--requeue",
+                   "--open-mode=append"};
+  if (job.gpus_per_node > 0) directives.push_back(text("--gpus-per-node={}", job.gpus_per_node));
+  if (!job.name.empty()) directives.push_back("--job-name=" + job.name);
+  if (!job.partition.empty()) directives.push_back("--partition=" + job.partition);
+  if (!job.account.empty()) directives.push_back("--account=" + job.account);
+  return text("#SBATCH {}\n", join(directives, "\n#SBATCH "));
+}
+
+std::string pbs_header(const JobRequest& job, const JobTimes& times) {
+  const int64_t cores = job.ranks_per_node * job.launch.threads.value_or(1);
+  const std::string gpus = job.gpus_per_node > 0 ? text(":ngpus={}", job.gpus_per_node) : "";
+  Words directives{text("-l select={}:ncpus={}:mpiprocs={}{}", job.nodes, cores, job.ranks_per_node, gpus),
+                   job.launch.threads ? "-l place=scatter" : "-l place=scatter:excl",
+                   "-l walltime=" + clock_form(times.limit),
+                   "-r y",
+                   "-j oe",
+                   "-V"};
+  if (!job.name.empty()) directives.push_back("-N " + job.name);
+  if (!job.partition.empty()) directives.push_back("-q " + job.partition);
+  if (!job.account.empty()) directives.push_back("-A " + job.account);
+  return text("#PBS {}\n\ncd \"${{PBS_O_WORKDIR:-.}}\" || exit 1\n", join(directives, "\n#PBS "));
+}
+
+constexpr std::string_view kWaitForJob = R"(job=$!
+
+# Either signal makes the job save and stop. TERM comes when it is cancelled or preempted.
+cancelled=0
+trap 'signalled=1; kill -USR1 "$job"' USR1
+trap 'signalled=1 cancelled=1; kill -USR1 "$job"' TERM
+signalled=1
+while ((signalled)); do # A signal cuts a wait short.
+  signalled=0
+  wait "$job"
+  status=$?
+done
+)";
+
+std::string job_script(bool is_slurm, const JobRequest& job, const Words& launch_words,
+                       const Words& program) {
+  const JobTimes times = check_job_request(job);
+  Words run =
+      concatenate({own_path(), "run", "-n", text("{}", job.nodes * job.ranks_per_node)}, launch_words);
+  // PBS sends no warning before the limit, and Open MPI is seldom built to ask it for the hosts.
+  if (!is_slurm) run = concatenate(std::move(run), {"--stop-after", text("{}", times.limit - times.margin)});
+  const char* hosts = is_slurm ? "" : R"( ${PBS_NODEFILE:+--hostfile "$PBS_NODEFILE"})";
+
+  return text(
+      "#!/bin/bash\n{}\n{}{} -- \\\n  {} &\n{}\n"
+      "if ((status == {} && !cancelled)); then # It has saved, and has more to do.\n  {}\nfi\nexit "
+      "\"$status\"\n",
+      is_slurm ? slurm_header(job, times) : pbs_header(job, times), shell_line(run), hosts,
+      shell_line(program), kWaitForJob, kStopped,
+      is_slurm ? R"(scontrol requeue "$SLURM_JOB_ID")" : R"(qsub "$0")");
+}
+
+}  // namespace
+
+int script_command(const Words& arguments) {
+  unblock_all_signals();
+  Flags flags{{.command = "script",
+               .usage = "slurm|pbs [FLAGS] -- PROGRAM [ARGUMENTS]",
+               .summary =
+                   "Prints a job script. The job saves before its time limit, and goes back in the queue\n"
+                   "until the program has finished.",
+               .example = "lockstep script slurm --nodes 2 --time 4:00:00 -- lockstep train --data book.txt "
+                          "--out runs/book > job.sh"}};
+  JobRequest job;
+  flags.add("nodes", "N", job.nodes, "how many hosts");
+  flags.add("ranks-per-node", "N", job.ranks_per_node,
+            "the job takes whole hosts, unless --threads is given");
+  flags.add("gpus-per-node", "N", job.gpus_per_node, "GPUs to ask for on each host");
+  flags.add("time", "H:MM:SS", job.time, "the limit of each turn in the queue");
+  flags.add("margin", "SECONDS", job.margin,
+            "save this long before the limit (default: a fifth of it, up to 300)");
+  flags.add("name", "NAME", job.name, "the job's name");
+  flags.add("partition", "NAME", job.partition, "Slurm's partition, or PBS's queue");
+  flags.add("account", "NAME", job.account, "the account to charge");
+  add_scheduled_launch_flags(flags, job.launch);
+
+  const std::string scheduler = arguments.empty() ? "" : arguments.front();
+  if (scheduler != "slurm" && scheduler != "pbs") {
+    if (scheduler == "--help" || scheduler == "-h") flags.parse({scheduler});
+    fail<InputError>("script: the first word must be slurm or pbs, not '{}'. See `lockstep script --help`.",
+                     scheduler);
+  }
+  const Words program = made_resumable(flags.parse_before_program({arguments.begin() + 1, arguments.end()}));
+  std::cout << job_script(scheduler == "slurm", job, flags.given_in(kLaunchSection), program);
+  return kFinished;
+}
+
+}  // namespace lockstep::launcher

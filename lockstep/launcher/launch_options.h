@@ -1,0 +1,38 @@
+#pragma once
+
+#include "lockstep/launcher/flags.h"
+
+namespace lockstep::launcher {
+
+/// The heading under which Flags holds the launch flags.
+constexpr const char* kLaunchSection = "Launch flags";
+
+struct LaunchOptions {
+  std::optional<int64_t> ranks;
+  std::optional<std::string> hosts;
+  std::optional<std::string> hostfile;
+  std::optional<int64_t> threads;
+  std::optional<double> timeout;
+  int64_t max_restarts = 0;
+  std::optional<double> stop_after;
+  Words env;
+  bool dry_run = false;
+};
+
+/// All the launch flags, or only those that make sense when a scheduler chooses the hosts.
+void add_launch_flags(Flags& flags, LaunchOptions& options);
+void add_scheduled_launch_flags(Flags& flags, LaunchOptions& options);
+
+void check_launch_options(const LaunchOptions& options);
+void check_range(const char* flag, std::optional<int64_t> value, int64_t least, int64_t most);
+
+/// Puts --threads, --timeout and --env into this process's environment, where ranks look for them.
+void export_launch_options(const LaunchOptions& options);
+
+/// --timeout, or what the ranks use without it.
+double effective_timeout(const LaunchOptions& options);
+
+/// Whether flags or a scheduler's allocation say which hosts there are.
+bool has_host_list(const LaunchOptions& options);
+
+}  // namespace lockstep::launcher

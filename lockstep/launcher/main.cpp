@@ -1,0 +1,92 @@
+#include <array>
+#include <iostream>
+
+#include "lockstep/kernels/check.h"
+#include "lockstep/launcher/as_rank.h"
+#include "lockstep/launcher/commands.h"
+#include "lockstep/launcher/process.h"
+#include "lockstep/launcher/rank_start.h"
+
+namespace lockstep::launcher {
+namespace {
+
+struct Subcommand {
+  const char* name;
+  int (*run)(const Words& arguments);
+  const char* summary;
+};
+
+constexpr std::array kSubcommands{
+    Subcommand{"train", train_command, "train a language model, on one rank or many"},
+    Subcommand{"eval", eval_command, "score a trained model on a text"},
+    Subcommand{"generate", generate_command, "sample text from a trained model"},
+    Subcommand{"run", run_command, "start any Lockstep program through mpirun, and supervise it"},
+    Subcommand{"script", script_command, "print a job script for Slurm or PBS"},
+    Subcommand{"doctor", doctor_command, "check the hosts of a job and the network between them"},
+};
+
+std::string overview() {
+  std::string page = "Usage: lockstep COMMAND [FLAGS]\n\nTrains neural networks over MPI.\n\nCommands:\n";
+  for (const Subcommand& command : kSubcommands) page += text("  {:<10}{}\n", command.name, command.summary);
+  return page +
+         "\n`lockstep COMMAND --help` lists a command's flags, and `lockstep --version` prints the version.\n"
+         "\nExit codes: 0 finished, 1 failed while running, 2 bad flags or input, 75 stopped on request.\n"
+         "\nExample:\n"
+         "  lockstep train -n 2 --data book.txt --out runs/book\n"
+         "  lockstep generate runs/book --prompt 'Once upon'\n";
+}
+
+int dispatch(const Words& words) {
+  if (words.empty()) fail<InputError>("a command is missing.\n\n{}", overview());
+  const std::string& name = words.front();
+  if (name == "help" && words.size() > 1) return dispatch({words[1], "--help"});
+  if (name == "help" || name == "--help" || name == "-h") throw HelpRequest{overview()};
+  if (name == "--version") throw HelpRequest{"lockstep " LOCKSTEP_VERSION "\n"};
+
+  Words names{"--help", "--version"};
+  for (const Subcommand& command : kSubcommands) {
+    if (name == command.name) return command.run({words.begin() + 1, words.end()});
+    names.emplace_back(command.name);
+  }
+  fail<InputError>("there is no command '{}'.{} See `lockstep --help`.", name, suggestion(name, names));
+}
+
+int run_subcommand(const Words& words) {
+  try {
+    return dispatch(words);
+  } catch (const HelpRequest& help) {
+    if (is_first_process()) std::cout << help.page;
+    return kFinished;
+  } catch (const InputError& error) {
+    std::cout.flush();
+    print_once([&] { say(error.what()); });
+    return kBadInput;
+  }
+}
+
+int exit_code_of(const Words& words) {
+  try {
+    if (!words.empty() && words.front() == kRankStartCommand)
+      return start_rank({words.begin() + 1, words.end()});
+    const int code = run_subcommand(words);
+    if (code == kFinished && !std::cout.flush()) fail("the output could not be written to stdout.");
+    return code;
+  } catch (const InputError& error) {
+    say(error.what());
+    return kBadInput;
+  } catch (const std::bad_alloc&) {
+    say("out of memory.");
+    return kFailed;
+  } catch (const std::exception& error) {
+    say(error.what());
+    return kFailed;
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::launcher
+
+int main(int argc, char** argv) {
+  lockstep::launcher::block_stop_signals();
+  return lockstep::launcher::exit_code_of({argv + 1, argv + argc});
+}

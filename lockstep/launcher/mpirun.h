@@ -1,0 +1,20 @@
+#pragma once
+
+#include <map>
+
+#include "lockstep/launcher/launch_options.h"
+
+namespace lockstep::launcher {
+
+struct MpirunCommand {
+  std::map<std::string, std::string> settings;  ///< Added to mpirun's environment.
+  Words words;
+};
+
+/// How Open MPI 4.1 or 5 starts `program` on every rank. Call export_launch_options first.
+MpirunCommand mpirun_command(const LaunchOptions& options, const Words& program);
+
+/// One line that a shell runs as that command.
+std::string to_shell(const MpirunCommand& command);
+
+}  // namespace lockstep::launcher

@@ -1,0 +1,115 @@
+#include "lockstep/launcher/process.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+namespace lockstep::launcher {
+
+Clock::time_point seconds_from_now(double seconds) {
+  return Clock::now() + std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>{seconds});
+}
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr) return std::nullopt;
+  return value;
+}
+
+std::string own_path() { return std::filesystem::read_symlink("/proc/self/exe").string(); }
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+int allowed_cores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  return static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+}
+
+std::optional<std::string> find_program(const std::string& name) {
+  const bool is_path = name.find('/') != std::string::npos;
+  for (const std::string& folder : is_path ? Words{""} : split(environment("PATH").value_or(""), ':')) {
+    const std::filesystem::path file = std::filesystem::path{folder} / name;
+    std::error_code error;
+    if (std::filesystem::is_regular_file(file, error) && access(file.c_str(), X_OK) == 0)
+      return file.string();
+  }
+  return std::nullopt;
+}
+
+bool is_own_program(const std::string& name) {
+  const std::optional<std::string> file = find_program(name);
+  std::error_code error;
+  return file && std::filesystem::equivalent(*file, "/proc/self/exe", error);
+}
+
+int execute(const Words& command) {
+  std::vector<char*> words;
+  words.reserve(command.size() + 1);
+  for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
+  words.push_back(nullptr);
+  execvp(words.front(), words.data());
+  return errno;
+}
+
+sigset_t stop_signals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : {SIGUSR1, SIGTERM, SIGINT}) sigaddset(&signals, signal);
+  return signals;
+}
+
+void block_stop_signals() {
+  const sigset_t signals = stop_signals();
+  sigprocmask(SIG_BLOCK, &signals, nullptr);
+}
+
+void unblock_all_signals() {
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+}
+
+bool write_all(int descriptor, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(descriptor, bytes.data(), bytes.size());
+    if (written >= 0) {
+      bytes.remove_prefix(static_cast<size_t>(written));
+    } else if (errno == EAGAIN) {  // mpirun makes a stdout that it shares with us non-blocking
+      pollfd writable{descriptor, POLLOUT, 0};
+      poll(&writable, 1, -1);
+    } else if (errno != EINTR) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void say(const std::string& message) { write_all(STDERR_FILENO, "lockstep: " + message + "\n"); }
+
+std::vector<pid_t> child_processes() {
+  std::vector<pid_t> children;
+  for (const auto& entry : std::filesystem::directory_iterator{"/proc"}) {
+    const auto id = static_cast<pid_t>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
+    std::string status;  // "ID (NAME) STATE PARENT ...", where the name may hold anything
+    if (id == 0 || !std::getline(std::ifstream{entry.path() / "stat"}, status)) continue;
+    std::istringstream fields{status.substr(status.rfind(')') + 1)};
+    char state = 0;
+    pid_t parent = 0;
+    if (fields >> state >> parent && parent == getpid()) children.push_back(id);
+  }
+  return children;
+}
+
+}  // namespace lockstep::launcher

@@ -1,0 +1,43 @@
+// This process and its surroundings.
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <csignal>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lockstep/launcher/words.h"
+
+namespace lockstep::launcher {
+
+using Clock = std::chrono::steady_clock;
+Clock::time_point seconds_from_now(double seconds);
+
+std::optional<std::string> environment(const char* name);
+std::string own_path();
+std::string host_name();
+int allowed_cores();
+
+/// The file that a shell would run for this name, if there is one.
+std::optional<std::string> find_program(const std::string& name);
+bool is_own_program(const std::string& name);
+
+/// Becomes the program, which is looked up in PATH. Returns errno if it cannot.
+int execute(const Words& command);
+
+/// USR1, TERM and INT. main() blocks them first of all, so one that comes early waits for whoever takes it.
+sigset_t stop_signals();
+void block_stop_signals();
+void unblock_all_signals();
+
+/// Writes all of `bytes`, and says whether it could.
+bool write_all(int descriptor, std::string_view bytes);
+/// Writes "lockstep: MESSAGE" to stderr as one line.
+void say(const std::string& message);
+
+std::vector<pid_t> child_processes();
+
+}  // namespace lockstep::launcher

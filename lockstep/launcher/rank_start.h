@@ -1,0 +1,36 @@
+// What mpirun starts for each rank. It becomes the user's program, under the same process id, and leaves a
+// small relay behind. The relay labels the rank's stderr for the supervisor, and ends the rank if mpirun's
+// daemon on that host has gone.
+#pragma once
+
+#include <optional>
+
+#include "lockstep/launcher/words.h"
+
+namespace lockstep::launcher {
+
+constexpr std::string_view kRankStartCommand = "start-rank";
+
+/// A rank that prints a line with this beginning has given up, and the job must end.
+constexpr std::string_view kFatalPrefix = "lockstep: fatal: ";
+/// How long mpirun then has to end the job by itself.
+constexpr double kSecondsToEnd = 4;
+
+/// A relay's line is kReportMark, the kind, the rank, a space and the text.
+constexpr char kReportMark = '\x1e';
+struct RankReport {
+  enum Kind : char {
+    Started = 'S',  ///< The text is the number of ranks, a space and the host.
+    Said = 'L',     ///< The text is a line of the rank's stderr.
+    Ended = 'E',
+  };
+  Kind kind;
+  int rank;
+  std::string text;
+};
+std::optional<RankReport> parse_report(std::string_view line);
+
+Words rank_start_command(const std::string& folder, const Words& program);
+int start_rank(const Words& arguments);
+
+}  // namespace lockstep::launcher

@@ -1,0 +1,219 @@
+#include "lockstep/launcher/supervisor.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <iostream>
+
+#include "lockstep/kernels/check.h"
+#include "lockstep/launcher/commands.h"
+#include "lockstep/launcher/job_log.h"
+#include "lockstep/launcher/mpirun.h"
+#include "lockstep/launcher/process.h"
+
+namespace lockstep::launcher {
+namespace {
+
+constexpr int kSupervisorTickMs = 100;
+constexpr double kStartUpAllowance = 8;  // seconds, on top of --timeout
+constexpr double kSecondsToStartWhenStopping = 5;
+constexpr double kSecondsBetweenAttempts = 1;
+
+/// Turns signals and --stop-after into a request to stop, and a second Ctrl-C into one to quit.
+class StopRequests {
+ public:
+  explicit StopRequests(std::optional<double> stop_after) {
+    if (stop_after) stop_at_ = seconds_from_now(*stop_after);
+    sigset_t signals = stop_signals();
+    sigaddset(&signals, SIGCHLD);                                              // only to wake the supervisor
+    if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaddset(&signals, SIGHUP);  // unless under nohup
+    std::signal(SIGCHLD, SIG_DFL);
+    sigprocmask(SIG_BLOCK, &signals, nullptr);
+    descriptor_ = signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
+    LOCKSTEP_CHECK(descriptor_ >= 0, "cannot watch for signals: {}.", std::strerror(errno));
+  }
+  StopRequests(const StopRequests&) = delete;
+  StopRequests& operator=(const StopRequests&) = delete;
+  ~StopRequests() { close(descriptor_); }
+
+  /// Waits a moment, or until a signal comes or `other` can be read.
+  void wait(int other = -1) {
+    std::array<pollfd, 2> watched{{{descriptor_, POLLIN, 0}, {other, POLLIN, 0}}};
+    poll(watched.data(), watched.size(), kSupervisorTickMs);
+    for (signalfd_siginfo signal{}; read(descriptor_, &signal, sizeof signal) > 0;) {
+      if (signal.ssi_signo == SIGCHLD) continue;
+      // Some tools send one interrupt twice, to the process and to its group.
+      if (signal.ssi_signo == SIGINT && seconds_since_stop() > 0.5) quit_ = true;
+      if (signal.ssi_signo == SIGINT && !stop())
+        say("saving and stopping. Press Ctrl-C again to quit at once.");
+      stop_at_ = std::min(stop_at_, Clock::now());
+    }
+  }
+
+  bool stop() const { return Clock::now() >= stop_at_; }
+  bool quit() const { return quit_; }
+  double seconds_since_stop() const { return std::chrono::duration<double>{Clock::now() - stop_at_}.count(); }
+
+ private:
+  int descriptor_ = -1;
+  Clock::time_point stop_at_ = Clock::time_point::max();
+  bool quit_ = false;
+};
+
+/// A running mpirun. Whatever it leaves on this host is killed with it.
+class MpirunProcess {
+ public:
+  explicit MpirunProcess(const MpirunCommand& command) : bystanders_(child_processes()) {
+    prctl(PR_SET_CHILD_SUBREAPER, 1);  // Orphans become our children, where they can be found.
+    std::array<int, 2> ends{};
+    LOCKSTEP_CHECK(pipe2(ends.data(), O_CLOEXEC) == 0, "cannot make a pipe: {}.", std::strerror(errno));
+    const pid_t supervisor = getpid();
+    id_ = fork();
+    LOCKSTEP_CHECK(id_ >= 0, "cannot start mpirun: {}.", std::strerror(errno));
+    if (id_ == 0) become(command, supervisor, ends[1]);
+    close(ends[1]);
+    errors_ = ends[0];
+    fcntl(errors_, F_SETFL, O_NONBLOCK);
+  }
+  MpirunProcess(const MpirunProcess&) = delete;
+  MpirunProcess& operator=(const MpirunProcess&) = delete;
+
+  ~MpirunProcess() {
+    // Each round orphans the next generation. A process stuck in the kernel is not waited for for ever.
+    const Clock::time_point deadline = seconds_from_now(kSecondsToEnd);
+    for (bool found = true; found && Clock::now() < deadline; poll(nullptr, 0, found ? 2 : 0)) {
+      found = false;
+      for (const pid_t child : child_processes()) {
+        if (std::ranges::count(bystanders_, child) > 0) continue;
+        kill(child, SIGKILL);
+        waitpid(child, nullptr, WNOHANG);
+        found = true;
+      }
+    }
+    if (errors_ >= 0) close(errors_);
+  }
+
+  int errors() const { return errors_; }
+  void signal(int number) const { kill(id_, number); }
+
+  /// Reads at most what the pipe holds, so that a flood cannot keep the caller from its deadlines.
+  void read_errors(JobLog& log) {
+    std::array<char, 1 << 16> buffer;
+    const ssize_t count = errors_ >= 0 ? read(errors_, buffer.data(), buffer.size()) : -1;
+    if (count > 0) log.consume({buffer.data(), static_cast<size_t>(count)});
+    if (count == 0) close(std::exchange(errors_, -1));
+  }
+
+  /// The wait status, once mpirun has ended.
+  std::optional<int> reap() const {
+    int status = 0;
+    for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
+      if (ended == id_) return status;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  [[noreturn]] static void become(const MpirunCommand& command, pid_t supervisor, int errors) {
+    // On Ctrl-C or TERM, mpirun would give the ranks two seconds to live. So it hears only from us.
+    setsid();
+    // If we are killed, so is mpirun, and then each rank's relay ends that rank.
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != supervisor) _exit(kFailed);
+    dup2(errors, STDERR_FILENO);
+    // Outside the terminal's session nothing would keep it from reading what is typed to the shell.
+    if (isatty(STDIN_FILENO) != 0) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    for (const auto& [name, value] : command.settings) setenv(name.c_str(), value.c_str(), 1);
+    for (const int number : {SIGUSR1, SIGTERM, SIGINT, SIGHUP, SIGPIPE}) {
+      std::signal(number, SIG_IGN);  // discards one that came for our process group just now
+      std::signal(number, SIG_DFL);
+    }
+    unblock_all_signals();
+    const int error = execute(command.words);
+    say(text("cannot run {}: {}.", command.words.front(), std::strerror(error)));
+    _exit(kBadInput);
+  }
+
+  std::vector<pid_t> bystanders_;  // A shell that became this process may have left us its children.
+  pid_t id_ = 0;
+  int errors_ = -1;
+};
+
+int job_exit_code(std::optional<int> code, const JobLog& log, bool asked_to_stop) {
+  if (code == kFinished) return kFinished;
+  if (code == kStopped) return kStopped;
+  if (code == kBadInput && log.any_rank_spoke()) return kBadInput;
+  if (asked_to_stop && code == 128 + SIGUSR1) {
+    say("stopped, but the program did not take the request to save. Work since its last checkpoint is lost.");
+    return kStopped;
+  }
+  if (const std::string cause = log.explain(code); !cause.empty()) say(cause);
+  return code == kBadInput ? kBadInput : kFailed;
+}
+
+int run_attempt(const MpirunCommand& command, double timeout, StopRequests& requests) {
+  JobLog log;
+  MpirunProcess mpirun{command};
+  const Clock::time_point start_by = seconds_from_now(timeout + kStartUpAllowance);
+  Clock::time_point end_by = Clock::time_point::max();
+  bool asked_to_stop = false;
+  std::optional<int> status;
+
+  while (!status && Clock::now() < end_by) {
+    requests.wait(mpirun.errors());
+    status = mpirun.reap();
+    mpirun.read_errors(log);
+    if (requests.quit()) {
+      say("quit without saving.");
+      return kFailed;
+    }
+    if (status || log.is_ending()) {
+      end_by = std::min(end_by, seconds_from_now(kSecondsToEnd));
+    } else if (log.all_started()) {  // Any earlier, the signal would kill mpirun or miss a rank.
+      if (requests.stop() && !std::exchange(asked_to_stop, true)) mpirun.signal(SIGUSR1);
+    } else if (requests.seconds_since_stop() > kSecondsToStartWhenStopping) {
+      say("stopped before the job had started.");
+      return kStopped;
+    } else if (Clock::now() >= start_by) {
+      say(text("{} after {} s. Check that ssh reaches every host, or raise --timeout.",
+               log.describe_unstarted(), timeout + kStartUpAllowance));
+      return kFailed;
+    }
+  }
+  log.finish();
+  const bool exited = status && WIFEXITED(*status);
+  return job_exit_code(exited ? std::optional{WEXITSTATUS(*status)} : std::nullopt, log, asked_to_stop);
+}
+
+}  // namespace
+
+int supervise(const LaunchOptions& options, const Words& program) {
+  check_launch_options(options);
+  export_launch_options(options);
+  const double timeout = effective_timeout(options);
+  if (options.dry_run) {
+    std::cout << to_shell(mpirun_command(options, program)) << '\n';
+    return kFinished;
+  }
+
+  std::signal(SIGPIPE, SIG_IGN);
+  StopRequests requests{options.stop_after};
+  for (int64_t restarts = 0;; ++restarts) {
+    setenv("LOCKSTEP_RESTART", text("{}", restarts).c_str(), 1);
+    const int code = run_attempt(mpirun_command(options, program), timeout, requests);
+    if (code != kFailed || restarts == options.max_restarts || requests.stop()) return code;
+
+    say(text("restart {} of {}.", restarts + 1, options.max_restarts));
+    // Ranks on other hosts get a moment to die, and to let go of the run's folder.
+    for (const auto until = seconds_from_now(kSecondsBetweenAttempts); Clock::now() < until;) requests.wait();
+  }
+}
+
+}  // namespace lockstep::launcher
