@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "lockstep/kernels/check.h"
+#include "lockstep/train/gpt_model.h"
 #include "lockstep/train/recurrent_model.h"
 
 namespace lockstep::train {
@@ -35,7 +36,7 @@ void check_model_config(const ModelConfig& config) {
 
 std::unique_ptr<LanguageModel> make_language_model(const ModelConfig& config) {
   check_model_config(config);
-  if (config.kind == "gpt") fail<InputError>("--model gpt is not in this build.");
+  if (config.kind == "gpt") return make_gpt_model(config);
   return make_recurrent_model(config);
 }
 

@@ -1,6 +1,8 @@
 // Shared by the ops whose kernels exist for float32 and float64, and serve the 16-bit dtypes through float32.
 #pragma once
 
+#include <span>
+
 #include "lockstep/core/op_support.h"
 
 namespace lockstep {
@@ -29,6 +31,13 @@ inline void check_operand_sizes(const char* op, const char* name, const Tensor& 
 /// `tensor` as a contiguous one of `dtype`, with its history. An undefined one stays so.
 inline Tensor packed_as(const Tensor& tensor, DType dtype) {
   return tensor.defined() ? tensor.to(dtype).contiguous() : tensor;
+}
+
+/// Gives input i the gradient grads[i], if it wants one.
+inline void set_wanted_grads(autograd::Backward& backward, std::span<const Tensor> grads) {
+  for (size_t i = 0; i < grads.size(); ++i) {
+    if (backward.wants(i)) backward.set(i, grads[i]);
+  }
 }
 
 }  // namespace lockstep

@@ -1,0 +1,175 @@
+#include "lockstep/core/ops/attention.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "lockstep/core/ops/layer_support.h"
+#include "lockstep/core/random_stream.h"
+#include "lockstep/kernels/keys/attention.h"
+
+namespace lockstep {
+namespace {
+
+/// Where the kernels' [batch, heads, length, width] operands lie in an op's tensors.
+struct HeadLayout {
+  /// If not 0, the tensors are [batch, length, parts * heads * width], and the first holds all three parts.
+  int64_t packed_heads = 0;
+  /// Otherwise, whether the output and the gradients are [batch, length, heads, width] in memory.
+  bool interleaved = false;
+
+  kernels::Array heads_of(const Tensor& tensor, int64_t part = 0, int64_t parts = 1) const {
+    kernels::Array array = array_of(tensor);
+    if (packed_heads == 0) return array;
+    const int64_t width = array.sizes[2] / parts / packed_heads;
+    if (tensor.numel() > 0)
+      array.data = array.as<char>() + part * packed_heads * width * size_of(array.dtype);
+    array.sizes = {array.sizes[0], packed_heads, array.sizes[1], width};
+    array.strides = {array.strides[0], width, array.strides[1], 1};
+    return array;
+  }
+  std::array<kernels::Array, 3> parts_of(const Tensor& query, const Tensor& key, const Tensor& value) const {
+    if (packed_heads == 0) return {array_of(query), array_of(key), array_of(value)};
+    return {heads_of(query, 0, 3), heads_of(query, 1, 3), heads_of(query, 2, 3)};
+  }
+  Tensor allocate(const Shape& sizes, const TensorOptions& options) const {
+    if (!interleaved) return empty(sizes, options);
+    return empty({sizes[0], sizes[2], sizes[1], sizes[3]}, options).transpose_(1, 2);
+  }
+};
+
+Tensor with_unit_last_stride(const Tensor& tensor) {
+  return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
+}
+
+/// Points `inputs` at the tensors query, key, value, mask and key padding mask.
+void bind_attention_inputs(kernels::AttentionInputs& inputs, const HeadLayout& layout, TensorList tensors) {
+  const auto [query, key, value] = layout.parts_of(tensors[0], tensors[1], tensors[2]);
+  inputs.query = query;
+  inputs.key = key;
+  inputs.value = value;
+  inputs.mask = array_of(tensors[3]);
+  inputs.ignored_keys = array_of(tensors[4]);
+}
+
+void attention_backward(autograd::Backward& backward, const HeadLayout& layout,
+                        const kernels::AttentionInputs& settings) {
+  std::vector<Tensor> saved(7);
+  for (size_t i = 0; i < saved.size(); ++i) saved[i] = backward.saved(i);
+  const Tensor grad = with_unit_last_stride(backward.grad());
+  Tensor grads[4];
+  for (size_t i = 0; i < 3; ++i) {
+    if (saved[i].defined()) grads[i] = layout.allocate(saved[i].sizes(), grad.options());
+  }
+  if (backward.wants(3)) grads[3] = zeros_like(saved[3]);
+
+  const auto [grad_query, grad_key, grad_value] = layout.parts_of(grads[0], grads[1], grads[2]);
+  kernels::AttentionBackward call{
+      settings,   layout.heads_of(saved[5]), array_of(saved[6]), layout.heads_of(grad), grad_query, grad_key,
+      grad_value, array_of(grads[3])};
+  bind_attention_inputs(call.inputs, layout, saved);
+  kernels::launch(grad.device(), call);
+  set_wanted_grads(backward, grads);
+}
+
+/// The mask, broadcast to `scores`, which are [batch, heads, queries, keys] or else lack the heads.
+Tensor broadcast_attention_mask(const char* op, const Tensor& mask, const Shape& scores, DType dtype) {
+  if (!mask.defined()) return mask;
+  LOCKSTEP_CHECK(mask.dtype() == DType::Bool || is_floating(mask.dtype()),
+                 "{}: attn_mask is {}, but must be bool or floating.", op, mask.dtype());
+  const Shape& sizes = mask.sizes();
+  LOCKSTEP_CHECK(sizes.size() <= scores.size() &&
+                     std::equal(sizes.begin(), sizes.end(), scores.end() - sizes.size(),
+                                [](int64_t given, int64_t wanted) { return given == wanted || given == 1; }),
+                 "{}: attn_mask has sizes {}, which do not broadcast to the scores' {}.", op, sizes, scores);
+  const Tensor full = (mask.dtype() == DType::Bool ? mask : mask.to(dtype)).expand(scores);
+  return scores.size() == 3 ? full.unsqueeze(1) : full;
+}
+
+/// The operands are checked, of a working dtype, and laid out as `layout` says; `mask` is broadcast.
+Tensor run_attention(const char* op, const HeadLayout& layout, const Tensor& query, const Tensor& key,
+                     const Tensor& value, const Tensor& mask, const AttentionOptions& options) {
+  const Tensor& padding = options.key_padding_mask;
+  const Device device = common_device(op, {query, key, value, mask, padding});
+  LOCKSTEP_CHECK(options.dropout_p >= 0 && options.dropout_p <= 1,
+                 "{}: dropout_p is {}, but must be from 0 to 1.", op, options.dropout_p);
+  LOCKSTEP_CHECK(options.query_offset >= 0, "{}: query_offset is {}, but must not be negative.", op,
+                 options.query_offset);
+  LOCKSTEP_CHECK(!padding.defined() || padding.dtype() == DType::Bool,
+                 "{}: key_padding_mask is {}, but must be bool, and true at the padding.", op,
+                 padding.dtype());
+
+  kernels::AttentionInputs inputs;
+  bind_attention_inputs(inputs, layout, {query, key, value, mask, padding});
+  const Shape sizes = inputs.query.sizes;
+  check_operand_sizes(op, "key_padding_mask", padding, {sizes[0], inputs.key.sizes[2]});
+  inputs.scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(sizes[3])));
+  inputs.causal = options.is_causal;
+  inputs.query_offset = std::min(options.query_offset, inputs.key.sizes[2]);
+  if (options.dropout_p > 0) {
+    const RandomDraw draw = next_random_draw();
+    inputs.dropout = options.dropout_p;
+    inputs.dropout_key = draw.key;
+    inputs.first_sample = draw.first_sample;
+  }
+
+  Tensor out = layout.allocate(layout.packed_heads > 0 ? Shape{sizes[0], sizes[2], sizes[1] * sizes[3]}
+                                                       : Shape{sizes[0], sizes[1], sizes[2], value.size(3)},
+                               query.options());
+  const Tensor statistics = empty({sizes[0], sizes[1], 2, sizes[2]}, query.options());
+  kernels::launch(device, kernels::Attention{inputs, layout.heads_of(out), array_of(statistics)});
+  if (needs_grad(query, key, value, mask)) {
+    record(op, {query, key, value, mask}, {out}, {query, key, value, mask, padding, out, statistics},
+           [layout, inputs](autograd::Backward& backward) { attention_backward(backward, layout, inputs); });
+  }
+  return out;
+}
+
+}  // namespace
+
+Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                    const AttentionOptions& options) {
+  constexpr const char* kOp = "scaled_dot_product_attention";
+  const DType dtype = working_dtype(kOp, query);
+  check_works_with(kOp, "key", key, query);
+  check_works_with(kOp, "value", value, query);
+  const int64_t dims = query.dim();
+  bool fits = (dims == 3 || dims == 4) && key.dim() == dims && value.dim() == dims &&
+              key.size(-1) == query.size(-1) && key.size(-2) == value.size(-2);
+  for (int64_t d = 0; fits && d < dims - 2; ++d) {
+    fits = key.size(d) == value.size(d) && (key.size(d) == query.size(d) || key.size(d) == 1);
+  }
+  LOCKSTEP_CHECK(
+      fits,
+      "{}: the query is {}, the key {} and the value {}. They must be [batch, heads, queries, width], "
+      "[batch, heads, keys, width] and [batch, heads, keys, value width], or all lack the heads.",
+      kOp, query.sizes(), key.sizes(), value.sizes());
+
+  const int64_t batch = query.size(0), heads = dims == 4 ? query.size(1) : 1;
+  const auto prepare = [&](const Tensor& operand) {
+    const Tensor x = with_unit_last_stride((dims == 4 ? operand : operand.unsqueeze(1)).to(dtype));
+    return x.size(0) == batch && x.size(1) == heads ? x : x.expand({batch, heads, x.size(2), x.size(3)});
+  };
+  Shape scores = query.sizes();
+  scores.back() = key.size(-2);
+  const Tensor q = prepare(query);
+  // Heads that were split off a projection are then merged again without a copy.
+  const HeadLayout layout{.interleaved = heads > 1 && q.stride(1) < q.stride(2)};
+  const Tensor out = run_attention(kOp, layout, q, prepare(key), prepare(value),
+                                   broadcast_attention_mask(kOp, options.attn_mask, scores, dtype), options);
+  return (dims == 4 ? out : out.squeeze(1)).to(query.dtype());
+}
+
+Tensor packed_self_attention(const Tensor& qkv, int64_t heads, const AttentionOptions& options) {
+  constexpr const char* kOp = "packed_self_attention";
+  const DType dtype = working_dtype(kOp, qkv);
+  LOCKSTEP_CHECK(qkv.dim() == 3 && heads > 0 && qkv.size(2) % 3 == 0 && qkv.size(2) / 3 % heads == 0,
+                 "{}: qkv has sizes {}, but with {} heads must be [batch, length, 3 * heads * width].", kOp,
+                 qkv.sizes(), heads);
+  const Shape scores{qkv.size(0), heads, qkv.size(1), qkv.size(1)};
+  return run_attention(kOp, {.packed_heads = heads}, with_unit_last_stride(qkv.to(dtype)), {}, {},
+                       broadcast_attention_mask(kOp, options.attn_mask, scores, dtype), options)
+      .to(qkv.dtype());
+}
+
+}  // namespace lockstep

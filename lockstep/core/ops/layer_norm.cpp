@@ -1,0 +1,65 @@
+#include "lockstep/kernels/keys/layer_norm.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "lockstep/core/ops/layer_support.h"
+#include "lockstep/core/ops/normalization.h"
+
+namespace lockstep {
+namespace {
+
+Tensor normalize_last_dims(const char* op, const Tensor& input, const Shape& shape, const Tensor& weight,
+                           const Tensor& bias, bool centered, double eps) {
+  const DType dtype = working_dtype(op, input);
+  const Device device = common_device(op, {input, weight, bias});
+  LOCKSTEP_CHECK(!shape.empty(), "{}: normalized_shape is empty, but needs at least one size.", op);
+  LOCKSTEP_CHECK(input.sizes().size() >= shape.size() &&
+                     std::equal(shape.begin(), shape.end(), input.sizes().end() - shape.size()),
+                 "{}: the input has sizes {}, which do not end in normalized_shape {}.", op, input.sizes(),
+                 shape);
+  check_operand_sizes(op, "weight", weight, shape);
+  check_operand_sizes(op, "bias", bias, shape);
+  check_works_with(op, "weight", weight, input);
+  check_works_with(op, "bias", bias, input);
+  LOCKSTEP_CHECK(eps >= 0, "{}: eps is {}, but must not be negative.", op, eps);
+
+  const Tensor x = packed_as(input, dtype), scale = packed_as(weight, dtype), shift = packed_as(bias, dtype);
+  const int64_t width = shape.numel();
+  const Tensor out = empty_like(x);
+  const Tensor statistics = empty({width == 0 ? 0 : x.numel() / width, 2}, x.options());
+  kernels::launch(device, kernels::RowNorm{array_of(x), array_of(scale), array_of(shift), array_of(out),
+                                           array_of(statistics), width, centered, eps});
+  if (needs_grad(x, scale, shift)) {
+    record(op, {x, scale, shift}, {out}, {x, scale, statistics},
+           [shape, centered](autograd::Backward& backward) {
+             const Tensor grad = backward.grad().contiguous(), saved_x = backward.saved(0);
+             const Tensor grads[] = {backward.wants(0) ? empty_like(saved_x) : Tensor{},
+                                     backward.wants(1) ? empty(shape, grad.options()) : Tensor{},
+                                     backward.wants(2) ? empty(shape, grad.options()) : Tensor{}};
+             kernels::launch(
+                 grad.device(),
+                 kernels::RowNormBackward{array_of(grad), array_of(saved_x), array_of(backward.saved(1)),
+                                          array_of(backward.saved(2)), array_of(grads[0]), array_of(grads[1]),
+                                          array_of(grads[2]), shape.numel(), centered});
+             set_wanted_grads(backward, grads);
+           });
+  }
+  return out.to(input.dtype());
+}
+
+}  // namespace
+
+Tensor layer_norm(const Tensor& input, const Shape& normalized_shape, const Tensor& weight,
+                  const Tensor& bias, double eps) {
+  return normalize_last_dims("layer_norm", input, normalized_shape, weight, bias, true, eps);
+}
+
+Tensor rms_norm(const Tensor& input, const Shape& normalized_shape, const Tensor& weight,
+                std::optional<double> eps) {
+  const double epsilon = input.dtype() == DType::Float64 ? std::numeric_limits<double>::epsilon()
+                                                         : std::numeric_limits<float>::epsilon();
+  return normalize_last_dims("rms_norm", input, normalized_shape, weight, {}, false, eps.value_or(epsilon));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,207 @@
+// The tile operations of attention_simd.cpp. Every packed array here has rows of kQueryBlock elements.
+#if defined(LOCKSTEP_ATTENTION_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOCKSTEP_ATTENTION_TILE_INL_H
+#undef LOCKSTEP_ATTENTION_TILE_INL_H
+#else
+#define LOCKSTEP_ATTENTION_TILE_INL_H
+#endif
+
+#include <algorithm>
+#include <limits>
+
+#include "lockstep/kernels/cpu/gemm.h"
+#include "lockstep/kernels/cpu/simd-inl.h"
+#include "lockstep/kernels/keys/attention.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::kernels::cpu::HWY_NAMESPACE {
+
+template <class T>
+inline constexpr int64_t kQueryBlock = 2 * kLanes<T>;
+inline constexpr int64_t kKeyBlock = 64;
+template <class T>
+inline constexpr T kExcluded = -std::numeric_limits<T>::infinity();
+
+template <int Rows, class T>
+HWY_INLINE void tile_product_rows(int64_t depth, MatrixView<T> a, const T* b, T* c, bool accumulate) {
+  Vec<T> sums[2 * Rows];
+#pragma GCC unroll 16
+  for (int i = 0; i < 2 * Rows; ++i) sums[i] = accumulate ? load(c + i * kLanes<T>) : splat<T>(0);
+  for (int64_t k = 0; k < depth; ++k, a.data += a.column_stride, b += kQueryBlock<T>) {
+    const Vec<T> low = load(b), high = load(b + kLanes<T>);
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+      const Vec<T> factor = splat(a.data[i * a.row_stride]);
+      sums[2 * i] = hn::MulAdd(factor, low, sums[2 * i]);
+      sums[2 * i + 1] = hn::MulAdd(factor, high, sums[2 * i + 1]);
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < 2 * Rows; ++i) store(sums[i], c + i * kLanes<T>);
+}
+
+/// c [rows] = a [rows, depth] · b [depth], for packed b and c.
+template <class T>
+HWY_NOINLINE void tile_product(int64_t rows, int64_t depth, MatrixView<T> a, const T* b, T* c,
+                               bool accumulate) {
+  constexpr int kRows = sizeof(Vec<T>) >= 64 ? 8 : 4;  // as many as the registers hold
+  int64_t i = 0;
+  for (; i + kRows <= rows; i += kRows) {
+    tile_product_rows<kRows>(depth, a.from(i, 0), b, c + i * kQueryBlock<T>, accumulate);
+  }
+  for (; i < rows; ++i) tile_product_rows<1>(depth, a.from(i, 0), b, c + i * kQueryBlock<T>, accumulate);
+}
+
+/// MurmurHash3's finalisers, in which each input bit flips about half of the output bits.
+HWY_INLINE uint32_t scramble32(uint32_t x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6bU;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35U;
+  return x ^ (x >> 16);
+}
+HWY_INLINE uint64_t scramble64(uint64_t x) {
+  x = (x ^ (x >> 33)) * 0xff51afd7ed558ccdU;
+  x = (x ^ (x >> 33)) * 0xc4ceb9fe1a85ec53U;
+  return x ^ (x >> 33);
+}
+
+/// Up to kQueryBlock consecutive queries of one head.
+template <class T>
+struct QueryBlock {
+  static constexpr int64_t kPitch = kQueryBlock<T>;
+
+  const AttentionInputs& in;
+  int64_t sample, head, first, count;
+  int64_t visible_keys;  ///< None of these queries sees a later key.
+
+  /// `flat_head` counts through the samples and their heads.
+  QueryBlock(const AttentionInputs& in, int64_t flat_head, int64_t first)
+      : in(in),
+        sample(flat_head / in.query.sizes[1]),
+        head(flat_head % in.query.sizes[1]),
+        first(first),
+        count(std::min(kPitch, in.query.sizes[2] - first)),
+        visible_keys(in.causal ? std::min(first + count + in.query_offset, in.key.sizes[2])
+                               : in.key.sizes[2]) {}
+
+  template <class U = T>
+  U* row_of(const Array& array, int64_t row) const {
+    return array.as<U>() + sample * array.strides[0] + head * array.strides[1] + row * array.strides[2];
+  }
+  MatrixView<T> head_of(const Array& array) const { return {row_of(array, 0), array.strides[2]}; }
+
+  /// packed[d][i] = scale * array[first + i][d], with zeros for missing queries.
+  void pack_transposed(const Array& array, T scale, T* packed) const {
+    const int64_t width = array.sizes[3];
+    if (count < kPitch) std::fill_n(packed, width * kPitch, T{0});
+    for (int64_t i = 0; i < count; ++i) {
+      const T* row = row_of(array, first + i);
+#pragma GCC unroll 4
+      for (int64_t d = 0; d < width; ++d) packed[d * kPitch + i] = scale * row[d];
+    }
+  }
+
+  /// array[first + i][d] = scales[i] * packed[d][i]
+  void unpack_transposed(const T* packed, const T* scales, const Array& array) const {
+    const int64_t width = array.sizes[3];
+    for (int64_t i = 0; i < count; ++i) {
+      T* row = row_of(array, first + i);
+      const T scale = scales[i];
+#pragma GCC unroll 4
+      for (int64_t d = 0; d < width; ++d) row[d] = scale * packed[d * kPitch + i];
+    }
+  }
+
+  /// Cuts the block's rows into square panels: panels[p][i][d] = scale * array[first + i][p * kPitch + d].
+  void pack_panels(const Array& array, T scale, T* panels) const {
+    const int64_t width = array.sizes[3];
+    if (width % kPitch != 0) std::fill_n(panels + width / kPitch * kPitch * kPitch, kPitch * kPitch, T{0});
+    for (int64_t i = 0; i < count; ++i) {
+      const T* row = row_of(array, first + i);
+      for_each_vector<T>(width, [&](int64_t d, auto n) HWY_ATTR {
+        store(hn::Mul(load(row + d, n), splat(scale)),
+              panels + (d / kPitch * kPitch + i) * kPitch + d % kPitch);
+      });
+    }
+  }
+
+  /// Writes the whole head from panels that are as long as it is.
+  void unpack_panels(const T* panels, const Array& array) const {
+    const int64_t length = array.sizes[2];
+    for (int64_t j = 0; j < length; ++j) {
+      T* row = row_of(array, j);
+      for_each_vector<T>(array.sizes[3], [&](int64_t d, auto n) HWY_ATTR {
+        store(load(panels + (d / kPitch * length + j) * kPitch + d % kPitch), row + d, n);
+      });
+    }
+  }
+
+  void row_dots(const Array& a, const Array& b, T* dots) const {
+    for (int64_t i = 0; i < count; ++i) {
+      const T *x = row_of(a, first + i), *y = row_of(b, first + i);
+      Vec<T> sum = splat<T>(0);
+      for_each_vector<T>(a.sizes[3], [&](int64_t d, auto n)
+                                         HWY_ATTR { sum = hn::MulAdd(load(x + d, n), load(y + d, n), sum); });
+      dots[i] = sum_of_lanes(sum);
+    }
+  }
+
+  /// The masked scores [keys] of the packed, scaled queries.
+  void score(const T* query_t, int64_t first_key, int64_t keys, T* scores) const {
+    tile_product(keys, in.key.sizes[3], head_of(in.key).from(first_key, 0), query_t, scores, false);
+    if (in.mask) apply_mask(first_key, keys, scores);
+    if (!in.causal && !in.ignored_keys) return;
+    for (int64_t j = 0; j < keys; ++j) {
+      const int64_t key = first_key + j;
+      int64_t blind =
+          in.causal ? key - in.query_offset - first : 0;  // how many of the first queries miss this key
+      const Shape& strides = in.ignored_keys.strides;
+      if (in.ignored_keys && in.ignored_keys.as<bool>()[sample * strides[0] + key * strides[1]])
+        blind = kPitch;
+      for (T* at = scores + j * kPitch; blind > 0; blind -= kLanes<T>, at += kLanes<T>) {
+        store(first_or(splat(kExcluded<T>), std::min(blind, kLanes<T>), load(at)), at);
+      }
+    }
+  }
+
+  void apply_mask(int64_t first_key, int64_t keys, T* scores) const {
+    const int64_t stride = in.mask.strides[3];
+    for (int64_t i = 0; i < count; ++i) {
+      if (in.mask.dtype == DType::Bool) {
+        const bool* allowed = row_of<bool>(in.mask, first + i) + first_key * stride;
+        for (int64_t j = 0; j < keys; ++j) {
+          if (!allowed[j * stride]) scores[j * kPitch + i] = kExcluded<T>;
+        }
+      } else {
+        const T* bias = row_of(in.mask, first + i) + first_key * stride;
+        for (int64_t j = 0; j < keys; ++j) scores[j * kPitch + i] += bias[j * stride];
+      }
+    }
+  }
+
+  /// Applies dropout to a tile. An element's fate depends on its global sample, head, query and key alone.
+  void drop_out(int64_t first_key, int64_t keys, T* tile) const {
+    if (in.dropout == 0) return;
+    const uint64_t of_head = scramble64(scramble64(in.dropout_key + in.first_sample + sample) + head);
+    uint32_t low[kPitch], high[kPitch];
+    for (int64_t i = 0; i < kPitch; ++i) {
+      const uint64_t of_query = scramble64(of_head + first + i);
+      low[i] = static_cast<uint32_t>(of_query);
+      high[i] = static_cast<uint32_t>(of_query >> 32);
+    }
+    const auto threshold = static_cast<uint32_t>(in.dropout * 0x1p31);
+    const T gain = in.dropout < 1 ? 1 / (1 - in.dropout) : 0;
+    for (int64_t j = 0; j < keys; ++j) {
+      const auto key = static_cast<uint32_t>(first_key + j);
+#pragma omp simd
+      for (int64_t i = 0; i < kPitch; ++i) {
+        const uint32_t draw = scramble32(scramble32(low[i] + key) ^ high[i]) >> 1;
+        tile[j * kPitch + i] *= gain * static_cast<T>(static_cast<int32_t>(draw >= threshold));
+      }
+    }
+  }
+};
+
+}  // namespace lockstep::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

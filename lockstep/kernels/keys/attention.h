@@ -1,0 +1,57 @@
+// Values are all float32 or all float64. Queries, keys, values, outputs and their gradients are
+// [batch, heads, length, width] with a last stride of 1, and any others.
+#pragma once
+
+#include "lockstep/kernels/array.h"
+
+namespace lockstep::kernels {
+
+/// What decides the attention weights, which backward computes again.
+struct AttentionInputs {
+  Array query, key, value;
+  /// [batch, heads, queries, keys] with any strides, or absent. Added to the scores, or bool and false to
+  /// exclude.
+  Array mask;
+  Array ignored_keys;  ///< Bool [batch, keys] with any strides, or absent.
+  double scale = 1;
+  bool causal = false;  ///< Query i sees the keys up to i + query_offset.
+  int64_t query_offset = 0;
+  double dropout = 0;
+  uint64_t dropout_key = 0;
+  int64_t first_sample = 0;
+
+  void visit(Operands& operands) { operands.reads(query, key, value, mask, ignored_keys); }
+};
+
+/// A query that sees no key gives zeros.
+struct Attention {
+  static constexpr const char* kName = "attention";
+
+  AttentionInputs inputs;
+  Array out;
+  Array statistics;  ///< Contiguous [batch, heads, 2, queries]: each softmax's shift, and 1 / its sum.
+
+  void run_on_cpu() const;
+  void visit(Operands& operands) {
+    inputs.visit(operands);
+    operands.writes(out, statistics);
+  }
+};
+
+struct AttentionBackward {
+  static constexpr const char* kName = "attention_backward";
+
+  AttentionInputs inputs;
+  Array out, statistics, grad;
+  Array grad_query, grad_key, grad_value;
+  Array grad_mask;  ///< Contiguous [batch, heads, queries, keys] and holding zeros, or absent.
+
+  void run_on_cpu() const;
+  void visit(Operands& operands) {
+    inputs.visit(operands);
+    operands.reads(out, statistics, grad);
+    operands.writes(grad_query, grad_key, grad_value, grad_mask);
+  }
+};
+
+}  // namespace lockstep::kernels
