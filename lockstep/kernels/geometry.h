@@ -8,6 +8,9 @@ namespace lockstep {
 Shape contiguous_strides(const Shape& sizes);
 bool is_contiguous(const Shape& sizes, const Shape& strides);
 
+/// The dimensions from the largest stride to the smallest.
+Shape dims_by_stride(const Shape& strides);
+
 /// Whether the elements fill a gapless run of memory exactly once, in any order of dimensions.
 bool is_dense(const Shape& sizes, const Shape& strides);
 

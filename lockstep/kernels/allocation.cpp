@@ -1,0 +1,161 @@
+#include "lockstep/kernels/allocation.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <mutex>
+
+#include "lockstep/kernels/check.h"
+#include "lockstep/kernels/registry.h"
+
+namespace lockstep::kernels {
+namespace {
+
+#ifdef __SANITIZE_ADDRESS__
+// The sanitizer sees an overrun or a use after free only in exact blocks that are really freed.
+constexpr bool kCacheHostMemory = false;
+#else
+constexpr bool kCacheHostMemory = true;
+#endif
+
+/// Blocks come in eight sizes per doubling, which wastes an eighth at most and lets near sizes share blocks.
+struct SizeClass {
+  static constexpr size_t kCount = 8 * 64;
+
+  static SizeClass of(size_t bytes) {
+    const size_t last = std::max<size_t>(bytes, 1) - 1;
+    const size_t shift = std::max<size_t>(std::bit_width(last), 10) - 4;
+    return {(shift - 6) * 8 + (last >> shift)};
+  }
+  size_t bytes() const { return index < 16 ? (index + 1) << 6 : (index % 8 + 9) << (index / 8 + 5); }
+
+  size_t index;
+};
+
+class BlockCache {
+ public:
+  explicit BlockCache(Device device) : device_(device), caching_(kCacheHostMemory || !device.is_cpu()) {}
+
+  void* take(size_t bytes) {
+    const SizeClass size = SizeClass::of(bytes);
+    const std::lock_guard lock{mutex_};
+    std::vector<void*>& blocks = free_[size.index];
+    void* block = nullptr;
+    if (blocks.empty()) {
+      block = allocate(caching_ ? size.bytes() : std::max<size_t>(bytes, 1));
+    } else {
+      block = blocks.back();
+      blocks.pop_back();
+      use_.cached_bytes -= size.bytes();
+    }
+    use_.live_bytes += size.bytes();
+    use_.peak_live_bytes = std::max(use_.peak_live_bytes, use_.live_bytes);
+    return block;
+  }
+
+  void give_back(void* block, size_t bytes) {
+    const SizeClass size = SizeClass::of(bytes);
+    const std::lock_guard lock{mutex_};
+    use_.live_bytes -= size.bytes();
+    if (!caching_) return device_.backend().release(device_.index(), block, bytes);
+    free_[size.index].push_back(block);
+    use_.cached_bytes += size.bytes();
+  }
+
+  MemoryUse use() {
+    const std::lock_guard lock{mutex_};
+    return use_;
+  }
+
+ private:
+  void* allocate(size_t bytes) {
+    // Shapes that keep changing would otherwise leave blocks of every size behind.
+    constexpr size_t kSlack = size_t{64} << 20;
+    if (use_.cached_bytes > 2 * use_.peak_live_bytes + kSlack) release_cached();
+    void* block = device_.backend().allocate(device_.index(), bytes);
+    if (block == nullptr) {
+      release_cached();
+      block = device_.backend().allocate(device_.index(), bytes);
+    }
+    constexpr double kMiB = 1 << 20;
+    LOCKSTEP_CHECK(block != nullptr,
+                   "Out of memory on {}: {:.1f} MiB was asked for, with {:.1f} MiB in use. Try a smaller "
+                   "batch or model.",
+                   device_, bytes / kMiB, use_.live_bytes / kMiB);
+    return block;
+  }
+
+  void release_cached() {
+    device_.backend().synchronize({device_.index()});
+    for (size_t index = 0; index < SizeClass::kCount; ++index) {
+      for (void* block : free_[index])
+        device_.backend().release(device_.index(), block, SizeClass{index}.bytes());
+      free_[index].clear();
+    }
+    use_.cached_bytes = 0;
+  }
+
+  const Device device_;
+  const bool caching_;
+  std::mutex mutex_;
+  std::vector<void*> free_[SizeClass::kCount];
+  MemoryUse use_;
+};
+
+// Caches are never destroyed, because a static tensor may be freed after they would be.
+BlockCache& block_cache(Device device) {
+  static auto* host = new BlockCache{Device{}};
+  if (device.is_cpu()) return *host;
+  static std::mutex mutex;
+  static auto* caches = new std::map<std::pair<const Backend*, int>, BlockCache>;
+  const std::lock_guard lock{mutex};
+  return caches->try_emplace({&device.backend(), device.index()}, device).first->second;
+}
+
+}  // namespace
+
+Allocation::Allocation(Device device, size_t bytes)
+    : device_(device), data_(block_cache(device).take(bytes)), bytes_(bytes) {}
+
+Allocation::Allocation(Device device, void* data, size_t bytes, std::shared_ptr<void> owner)
+    : device_(device), data_(data), bytes_(bytes), borrowed_(true), owner_(std::move(owner)) {}
+
+Allocation::~Allocation() {
+  if (!borrowed_) {
+    block_cache(device_).give_back(data_, bytes_);
+    return;
+  }
+  // The owner may reuse its buffer at once, in no stream's order.
+  try {
+    synchronize(device_);
+  } catch (...) {
+    defer_error(device_, std::current_exception());
+  }
+}
+
+MemoryUse memory_use(Device device) { return block_cache(device).use(); }
+
+void copy_bytes(Device to_device, void* to, Device from_device, const void* from, size_t bytes) {
+  if (bytes == 0) return;
+  Backend& backend = to_device.is_cpu() ? from_device.backend() : to_device.backend();
+  const Stream target{to_device.index()}, source{from_device.index()};
+  if (from_device.is_cpu()) {
+    backend.copy(target, to, from, bytes, CopyKind::HostToDevice);
+  } else if (to_device.is_cpu()) {
+    backend.copy(source, to, from, bytes, CopyKind::DeviceToHost);
+    synchronize(from_device);
+  } else if (to_device == from_device) {
+    backend.copy(target, to, from, bytes, CopyKind::DeviceToDevice);
+  } else if (&from_device.backend() == &backend) {
+    backend.wait(target, backend.record(source));  // The source has been computed.
+    backend.copy(target, to, from, bytes, CopyKind::DeviceToDevice);
+    backend.wait(source,
+                 backend.record(target));  // Nothing overwrites or reuses the source before it is read.
+  } else {
+    const Allocation staging{Device{}, bytes};
+    copy_bytes(Device{}, staging.data(), from_device, from, bytes);
+    copy_bytes(to_device, to, Device{}, staging.data(), bytes);
+  }
+}
+
+}  // namespace lockstep::kernels
