@@ -33,14 +33,15 @@ class GradCell {
   Tensor view_for(const TensorImpl& leaf);
   /// Turns a sparse gradient into the dense form.
   void densify();
+  /// Moves the gradient after its weight.
+  void convert(Device device, DType dtype);
   void clear();
 
  private:
   static std::shared_ptr<GradCell> find_or_make(const TensorImpl& leaf);
 
   std::mutex mutex_;
-  int64_t offset_ = 0, numel_ = 0;
-  Shape sparse_strides_;
+  Layout memory_;
 };
 
 }  // namespace lockstep

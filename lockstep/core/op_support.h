@@ -14,6 +14,9 @@ namespace lockstep {
 /// The tensor's memory as it is now; an absent Array for an undefined tensor. Refuses a sparse one.
 kernels::Array array_of(const Tensor& tensor);
 
+/// The tensor's values on the CPU, to read. Runs no kernel.
+Tensor host_alias_or_copy(const Tensor& tensor);
+
 /// The device that all the defined tensors are on, or an error that starts with `op`.
 Device common_device(const char* op, TensorList tensors);
 
@@ -51,7 +54,7 @@ Tensor carve(const Tensor& block, int64_t start, const Shape& sizes);
 void add_sparse_(const Tensor& target, const Tensor& other, Scalar alpha);
 /// The values of a sparse tensor themselves, after begin_write(), for scaling in place.
 Tensor sparse_values_for_write(const char* op, const Tensor& sparse);
-/// sparse_coo_tensor() that keeps `indices` and `values` as they are, unchecked, so it never waits for a
+/// sparse_coo_tensor() without its checks, so it never waits for a
 /// device.
 Tensor adopt_sparse(const Tensor& indices, const Tensor& values, const Shape& sizes);
 

@@ -36,7 +36,7 @@ class RandomStream {
 
  private:
   friend RandomDraw next_random_draw();
-  static RandomDraw take(uint64_t draws);
+  static RandomStream take(uint64_t draws);
 
   RandomState state_;
   int64_t first_sample_ = 0;

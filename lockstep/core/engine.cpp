@@ -1,0 +1,272 @@
+#include <algorithm>
+#include <memory_resource>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "lockstep/core/grad_cell.h"
+#include "lockstep/core/graph.h"
+#include "lockstep/core/op_support.h"
+
+namespace lockstep::autograd {
+namespace {
+
+/// Gives a gradient the sizes, dtype and device of the tensor that it is for.
+Tensor conform_to_edge(const char* op, Tensor grad, const Edge& edge) {
+  if (grad.requires_grad()) grad = grad.detach();
+  if (grad.sizes() != edge.sizes) {
+    const size_t dims = grad.sizes().size(), wanted_dims = edge.sizes.size();
+    bool fits = dims >= wanted_dims;
+    for (size_t d = 0; fits && d < wanted_dims; ++d) {
+      fits = edge.sizes[d] == 1 || edge.sizes[d] == grad.sizes()[dims - wanted_dims + d];
+    }
+    LOCKSTEP_CHECK(fits, "backward: {} gave a gradient of sizes {} for a tensor of sizes {}.", op,
+                   grad.sizes(), edge.sizes);
+    grad = sum_to_size(grad.to_dense(), edge.sizes);
+  }
+  if (grad.dtype() != edge.dtype) grad = grad.to(edge.dtype);
+  if (grad.device() != edge.device) grad = grad.to(edge.device);
+  return grad;
+}
+
+void add_gradient(Tensor& total, Tensor addend) {
+  if (!total.defined()) {
+    total = std::move(addend);
+    return;
+  }
+  // Add into whichever is dense and ours alone.
+  const bool mixed = total.is_sparse() != addend.is_sparse();
+  if (mixed ? total.is_sparse() : !is_sole_user(total)) std::swap(total, addend);
+  if (!is_sole_user(total)) total = total.clone();
+  total.add_(addend);
+}
+
+void run_hooks(const std::shared_ptr<Hooks>& hooks, Tensor& grad) {
+  if (!hooks || !grad.defined()) return;
+  const auto snapshot = hooks->by_age;  // A hook may remove itself.
+  for (const auto& [age, hook] : snapshot) {
+    // Other tensors may share this gradient, and the hook may write to it.
+    if (!is_sole_user(grad)) grad = grad.clone();
+    const Tensor replacement = hook(grad);
+    if (!replacement.defined()) continue;
+    LOCKSTEP_CHECK(replacement.sizes() == grad.sizes(),
+                   "backward: a hook returned sizes {} for a gradient of sizes {}.", replacement.sizes(),
+                   grad.sizes());
+    grad = replacement.detach().to(grad.dtype()).to(grad.device());
+  }
+}
+
+}  // namespace
+
+/// One backward pass. Its order depends on the graph's shape alone, so sums repeat bit for bit even when
+/// several threads built the graph. A leaf comes as early as it can, so that its all-reduce overlaps the
+/// rest.
+class Engine {
+ public:
+  Engine(const char* op, TensorList outputs, TensorList grads) {
+    const NoGradGuard no_grad;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const Tensor& output = outputs[i];
+      const Tensor given = i < grads.size() ? grads[i] : Tensor{};
+      LOCKSTEP_CHECK(requires_grad(TensorImpl::of(output)),
+                     "{}: the tensor does not require grad. It was computed under NoGradGuard, or from "
+                     "nothing that requires grad.",
+                     op);
+      LOCKSTEP_CHECK(given.defined() || output.numel() == 1,
+                     "{}: the tensor has sizes {}. Reduce it to one element, or give its gradient.", op,
+                     output.sizes());
+      LOCKSTEP_CHECK(!given.defined() || given.sizes() == output.sizes(),
+                     "{}: the gradient has sizes {}, and the tensor {}.", op, given.sizes(), output.sizes());
+      const Edge& root = roots_.emplace_back(edge_of(TensorImpl::shared(output)));
+      deliver(task_of(root.node.get()), root, op, given.defined() ? given : ones_like(output));
+    }
+    discover();
+    sort();
+  }
+
+  /// Adds to every leaf's gradient.
+  void accumulate(bool retain_graph) {
+    std::pmr::unordered_set<const GradCell*> seen{&arena_};
+    for (auto index = order_.rbegin(); index != order_.rend(); ++index) {
+      Task& task = tasks_[*index];
+      task.needed = task.runs = true;
+      const GradCell* cell = task.node->leaf ? task.node->leaf->autograd->cell.get() : nullptr;
+      task.completes_cell = cell != nullptr && cell->on_ready && seen.insert(cell).second;
+    }
+    run(retain_graph);
+  }
+
+  /// Returns the gradients at `targets`, and runs only the nodes that lead to them.
+  std::vector<Tensor> capture(const std::vector<Edge>& targets, bool retain_graph) {
+    for (const Edge& target : targets) {
+      const auto found = index_.find(target.node.get());
+      if (found != index_.end()) tasks_[found->second].captured = true;
+    }
+    for (auto index = order_.rbegin(); index != order_.rend(); ++index) {
+      Task& task = tasks_[*index];
+      for (size_t i = 0; i < task.node->inputs.size(); ++i)
+        task.runs |= is_needed(next_[task.first_input + i]);
+      task.needed = task.runs || task.captured;
+    }
+    run(retain_graph);
+
+    const NoGradGuard no_grad;
+    std::vector<Tensor> results(targets.size());
+    for (size_t i = 0; i < targets.size(); ++i) {
+      const auto found = index_.find(targets[i].node.get());
+      if (found == index_.end()) continue;
+      const Tensor& grad = grads_[tasks_[found->second].first_grad + targets[i].output];
+      if (grad.defined())
+        results[i] = is_sole_user(grad) ? TensorImpl::of(grad).shallow_copy_and_detach(true) : grad.clone();
+    }
+    return results;
+  }
+
+ private:
+  static constexpr uint32_t kNoTask = -1;
+
+  struct Task {
+    Node* node;
+    uint32_t first_grad;       ///< In grads_.
+    uint32_t first_input = 0;  ///< In next_.
+    uint32_t consumers = 0;
+    bool needed = false, runs = false, captured = false, completes_cell = false;
+  };
+
+  bool is_needed(uint32_t task) const { return task != kNoTask && tasks_[task].needed; }
+
+  uint32_t task_of(Node* node) {
+    const auto [entry, added] = index_.try_emplace(node, tasks_.size());
+    if (added) {
+      tasks_.push_back({node, static_cast<uint32_t>(grads_.size())});
+      grads_.resize(grads_.size() + node->output_count);
+    }
+    return entry->second;
+  }
+
+  void discover() {
+    // The list grows as it is read.
+    for (size_t index = 0; index < tasks_.size(); ++index) {
+      tasks_[index].first_input = next_.size();
+      for (const Edge& input : tasks_[index].node->inputs) {
+        next_.push_back(input.node ? task_of(input.node.get()) : kNoTask);
+        if (input.node) ++tasks_[next_.back()].consumers;
+      }
+    }
+  }
+
+  void sort() {
+    std::pmr::vector<uint32_t> ready{&arena_};
+    for (uint32_t index = 0; index < tasks_.size(); ++index) {
+      if (tasks_[index].consumers == 0) ready.push_back(index);
+    }
+    order_.reserve(tasks_.size());
+    while (!ready.empty()) {
+      const Task& task = tasks_[order_.emplace_back(ready.back())];
+      ready.pop_back();
+      for (size_t i = 0; i < task.node->inputs.size(); ++i) {
+        const uint32_t next = next_[task.first_input + i];
+        if (next != kNoTask && --tasks_[next].consumers == 0)
+          (tasks_[next].node->leaf ? order_ : ready).push_back(next);
+      }
+    }
+  }
+
+  void deliver(uint32_t task, const Edge& edge, const char* from, Tensor grad) {
+    add_gradient(grads_[tasks_[task].first_grad + edge.output], conform_to_edge(from, std::move(grad), edge));
+  }
+
+  void run(bool retain_graph) {
+    for (const Task& task : tasks_) {
+      if (!task.runs || !task.node->spent) continue;
+      LOCKSTEP_CHECK(!task.node->leaf,
+                     "backward: a leaf changed shape after the forward pass. Run the forward pass again.");
+      fail(
+          "backward: an earlier backward pass freed what {} saved. Give that pass retain_graph, or detach() "
+          "state "
+          "that is carried from step to step.",
+          task.node->name);
+    }
+    const NoGradGuard no_grad;
+    for (const uint32_t index : order_) {
+      const Task& task = tasks_[index];
+      if (!task.needed) continue;
+      Node& node = *task.node;
+      Tensor* grads = &grads_[task.first_grad];
+      if (node.leaf) run_hooks(node.leaf->autograd->hooks, grads[0]);
+      for (size_t i = 0; i < node.hooks.size(); ++i) run_hooks(node.hooks[i], grads[i]);
+      if (!task.runs) continue;
+      node.leaf ? run_leaf(task) : run_op(task, retain_graph);
+    }
+  }
+
+  void run_leaf(const Task& task) {
+    const TensorImpl& leaf = *task.node->leaf;
+    Tensor grad = std::move(grads_[task.first_grad]);
+    const std::shared_ptr<GradCell> cell = leaf.autograd->cell;
+    if (grad.defined() && leaf.autograd->requires_grad) {
+      cell->accumulate(leaf, std::move(grad));
+      if (!cell->reducer.expired()) cell->unreduced = true;
+    }
+    if (task.completes_cell && cell->on_ready) cell->on_ready();
+  }
+
+  void run_op(const Task& task, bool retain_graph) {
+    Node& node = *task.node;
+    Tensor* grads = &grads_[task.first_grad];
+    const uint32_t* next = next_.data() + task.first_input;
+    input_grads_.assign(node.inputs.size(), Tensor{});
+    if (std::any_of(grads, grads + node.output_count, std::mem_fn(&Tensor::defined))) {
+      const kernels::TraceSpan span{"backward", node.name};
+      wanted_.resize(node.inputs.size());
+      for (size_t i = 0; i < node.inputs.size(); ++i) wanted_[i] = static_cast<char>(is_needed(next[i]));
+      for (uint32_t i = 0; i < node.output_count; ++i) {
+        if (grads[i].defined() && grads[i].is_sparse()) grads[i] = grads[i].to_dense();
+      }
+      Backward pass{node, grads, input_grads_.data(), wanted_.data()};
+      node.backward(pass);
+    }
+    // Freeing these first lets a gradient that merely passed through be reused in place.
+    if (!task.captured) std::fill_n(grads, node.output_count, Tensor{});
+    if (!retain_graph && !node.saved.empty()) {
+      node.saved.clear();
+      node.backward = nullptr;
+      node.spent = true;
+    }
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (input_grads_[i].defined()) deliver(next[i], node.inputs[i], node.name, std::move(input_grads_[i]));
+    }
+  }
+
+  std::byte first_block_[4096];
+  std::pmr::monotonic_buffer_resource arena_{first_block_, sizeof first_block_};
+  std::pmr::vector<Edge> roots_{&arena_};
+  std::pmr::unordered_map<const Node*, uint32_t> index_{&arena_};
+  std::pmr::vector<Task> tasks_{&arena_};
+  std::pmr::vector<uint32_t> next_{&arena_}, order_{&arena_};
+  std::pmr::vector<Tensor> grads_{&arena_}, input_grads_{&arena_};
+  std::pmr::vector<char> wanted_{&arena_};
+};
+
+std::vector<Tensor> grad(TensorList outputs, TensorList inputs, const GradOptions& options) {
+  LOCKSTEP_CHECK(options.grad_outputs.empty() || options.grad_outputs.size() == outputs.size(),
+                 "grad: there are {} outputs, but {} grad_outputs.", outputs.size(),
+                 options.grad_outputs.size());
+  std::vector<Edge> targets;
+  for (const Tensor& input : inputs) {
+    LOCKSTEP_CHECK(input.requires_grad(), "grad: input {} does not require grad.", targets.size());
+    targets.push_back(edge_of(TensorImpl::shared(input)));
+  }
+  std::vector<Tensor> grads =
+      Engine{"grad", outputs, options.grad_outputs}.capture(targets, options.retain_graph);
+  for (size_t i = 0; i < grads.size(); ++i) {
+    LOCKSTEP_CHECK(grads[i].defined() || options.allow_unused,
+                   "grad: the outputs do not depend on input {}. Set allow_unused if that is intended.", i);
+  }
+  return grads;
+}
+
+}  // namespace lockstep::autograd
+
+void lockstep::Tensor::backward(const Tensor& grad, BackwardOptions options) const {
+  autograd::Engine{"backward", {*this}, {grad}}.accumulate(options.retain_graph);
+}

@@ -1,0 +1,99 @@
+#include "lockstep/core/factories.h"
+
+#include <cmath>
+
+#include "lockstep/core/layout.h"
+#include "lockstep/core/op_support.h"
+
+namespace lockstep {
+namespace {
+
+DType default_dtype_for(DType dtype) { return is_floating(dtype) ? DType::Float32 : dtype; }
+
+Tensor with_requested_grad(Tensor tensor, const TensorOptions& options) {
+  if (options.requires_grad) tensor.requires_grad_();
+  return tensor;
+}
+
+template <class T>
+Tensor arange_of(T start, T end, T step, const TensorOptions& options) {
+  const double count = std::ceil((static_cast<long double>(end) - start) / step);
+  LOCKSTEP_CHECK(step != 0 && count >= 0 && count < 1e15, "arange: a step of {} does not lead from {} to {}.",
+                 step, start, end);
+  const Tensor values = empty({static_cast<int64_t>(count)}, {dtype_of<T>()});
+  T* next = values.data_ptr<T>();
+  for (int64_t i = 0, numel = values.numel(); i < numel; ++i) next[i] = start + static_cast<T>(i) * step;
+  return with_requested_grad(
+      values.to(options.dtype.value_or(default_dtype_for(values.dtype()))).to(options.device), options);
+}
+
+}  // namespace
+
+Tensor empty(const Shape& sizes, const TensorOptions& options) {
+  const Layout layout = contiguous_layout("empty", sizes);
+  auto storage =
+      std::make_shared<Storage>(options.device, options.dtype.value_or(DType::Float32), sizes.numel());
+  return with_requested_grad(TensorImpl::make(std::move(storage), layout), options);
+}
+
+Tensor full(const Shape& sizes, Scalar value, const TensorOptions& options) {
+  Tensor result = empty(sizes, {options.dtype.value_or(default_dtype_for(value.dtype())), options.device});
+  result.fill_(value);
+  return with_requested_grad(std::move(result), options);
+}
+
+Tensor zeros(const Shape& sizes, const TensorOptions& options) { return full(sizes, 0.0, options); }
+Tensor ones(const Shape& sizes, const TensorOptions& options) { return full(sizes, 1.0, options); }
+
+Tensor empty_like(const Tensor& other) { return empty(other.sizes(), other.options()); }
+Tensor zeros_like(const Tensor& other) { return full_like(other, 0); }
+Tensor ones_like(const Tensor& other) { return full_like(other, 1); }
+Tensor full_like(const Tensor& other, Scalar value) { return full(other.sizes(), value, other.options()); }
+
+Tensor arange(Scalar start, Scalar end, Scalar step, const TensorOptions& options) {
+  if (is_floating(start.dtype()) || is_floating(end.dtype()) || is_floating(step.dtype())) {
+    return arange_of(start.as<double>(), end.as<double>(), step.as<double>(), options);
+  }
+  return arange_of(start.as<int64_t>(), end.as<int64_t>(), step.as<int64_t>(), options);
+}
+
+Tensor arange(Scalar end, const TensorOptions& options) { return arange(0, end, 1, options); }
+
+Tensor detail::tensor_from_host(const void* values, DType dtype, int64_t count,
+                                const TensorOptions& options) {
+  const DType natural = dtype == DType::Int32 ? DType::Int64 : default_dtype_for(dtype);
+  Tensor result = empty({count}, {options.dtype.value_or(natural), options.device});
+  if (count > 0) result.copy_(from_blob(const_cast<void*>(values), {count}, {dtype}));
+  return with_requested_grad(std::move(result), options);
+}
+
+Tensor tensor(const std::vector<bool>& values, const TensorOptions& options) {
+  const std::vector<uint8_t> bytes(values.begin(), values.end());
+  return detail::tensor_from_host(bytes.data(), DType::Bool, static_cast<int64_t>(bytes.size()), options);
+}
+
+Tensor from_blob(void* data, const Shape& sizes, const BlobOptions& options) {
+  const Layout layout =
+      options.strides ? Layout{sizes, *options.strides, 0} : contiguous_layout("from_blob", sizes);
+  const int64_t numel = checked_end("from_blob", layout);
+  if (data == nullptr && numel == 0) return empty(sizes, {options.dtype, options.device});
+  LOCKSTEP_CHECK(data != nullptr, "from_blob: the buffer is null.");
+  LOCKSTEP_CHECK(reinterpret_cast<uintptr_t>(data) % size_of(options.dtype) == 0,
+                 "from_blob: a buffer of {} must be aligned to {} bytes.", options.dtype,
+                 size_of(options.dtype));
+  auto buffer = std::make_shared<kernels::Allocation>(options.device, data, numel * size_of(options.dtype),
+                                                      options.owner);
+  return TensorImpl::make(std::make_shared<Storage>(std::move(buffer), 0, options.dtype, numel), layout);
+}
+
+Tensor carve(const Tensor& block, int64_t start, const Shape& sizes) {
+  const Layout layout = contiguous_layout("carve", sizes);
+  LOCKSTEP_CHECK(block.is_contiguous() && start >= 0 && start + sizes.numel() <= block.numel(),
+                 "carve: sizes {} at {} do not fit a contiguous block of {}.", sizes, start, block.numel());
+  const Storage& whole = *TensorImpl::of(block).storage;
+  const int64_t byte_offset = whole.byte_offset() + (block.storage_offset() + start) * size_of(whole.dtype());
+  return TensorImpl::make(
+      std::make_shared<Storage>(whole.allocation(), byte_offset, whole.dtype(), sizes.numel()), layout);
+}
+
+}  // namespace lockstep

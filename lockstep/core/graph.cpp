@@ -1,0 +1,224 @@
+#include "lockstep/core/graph.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "lockstep/core/grad_cell.h"
+#include "lockstep/core/op_support.h"
+#include "lockstep/core/recomputation.h"
+
+namespace lockstep {
+namespace autograd {
+namespace {
+
+uint64_t rewrites_of(const TensorImpl& impl) { return impl.autograd ? impl.autograd->rewrites : 0; }
+
+std::shared_ptr<Node> accumulator_of(const std::shared_ptr<TensorImpl>& leaf) {
+  // Several threads may run forward passes through one leaf.
+  static std::mutex mutex;
+  const std::lock_guard lock{mutex};
+  std::shared_ptr<Node> node = leaf->autograd->accumulator.lock();
+  if (!node) {
+    node = std::make_shared<Node>("accumulate_grad");
+    node->leaf = leaf;
+    leaf->autograd->accumulator = node;
+  }
+  return node;
+}
+
+}  // namespace
+
+Saved::Saved(const Tensor& tensor) {
+  if (!tensor.defined()) return;
+  const TensorImpl& impl = TensorImpl::of(tensor);
+  storage_ = impl.storage;
+  layout_ = impl.layout;
+  version_ = storage_->version();
+  if (Recomputation* recomputation = Recomputation::active()) recomputation->intercept(*this);
+}
+
+Tensor Saved::unpack(const char* op) const {
+  if (recomputation_) return recomputation_->recomputed(op, index_);
+  if (!storage_) return {};
+  LOCKSTEP_CHECK(
+      storage_->version() == version_,
+      "backward: a tensor of sizes {} that {} saved has since had an in-place write, or been moved to "
+      "another device or dtype (version {}, saved at {}). Write to a clone(), or run backward first.",
+      layout_.sizes, op, storage_->version(), version_);
+  return TensorImpl::make(storage_, layout_);
+}
+
+// Destroying a long chain by recursion would overflow the stack, so the outermost destructor does it in a
+// loop.
+Node::~Node() {
+  thread_local std::vector<std::shared_ptr<Node>>* doomed = nullptr;
+  std::vector<std::shared_ptr<Node>> own;
+  const bool outermost = doomed == nullptr;
+  if (outermost) doomed = &own;
+  for (Edge& input : inputs) {
+    if (input.node) doomed->push_back(std::move(input.node));
+  }
+  if (!outermost) return;
+  while (!own.empty()) {
+    const std::shared_ptr<Node> last = std::move(own.back());
+    own.pop_back();
+  }
+  doomed = nullptr;
+}
+
+bool requires_grad(const TensorImpl& impl) {
+  if (impl.autograd && (impl.autograd->grad_fn || impl.autograd->requires_grad)) return true;
+  return !impl.untracked_view && impl.live_base() != nullptr && requires_grad(*impl.base);
+}
+
+bool has_stale_history(const TensorImpl& view) {
+  if (view.untracked_view || view.live_base() == nullptr || !requires_grad(*view.base)) return false;
+  return !view.autograd || !view.autograd->grad_fn || view.autograd->rewrites != rewrites_of(*view.base);
+}
+
+Edge edge_of(const std::shared_ptr<TensorImpl>& impl) {
+  if (!impl || !requires_grad(*impl)) return {};
+  if (has_stale_history(*impl)) set_history(*impl, make_view_node(impl->base, impl->layout));
+  const AutogradMeta& meta = *impl->autograd;
+  return {meta.grad_fn ? meta.grad_fn : accumulator_of(impl), meta.output, impl->storage->dtype(),
+          impl->storage->device(), impl->layout.sizes};
+}
+
+std::shared_ptr<Node> make_node(const char* op, TensorList inputs, BackwardFunction backward) {
+  auto node = std::make_shared<Node>(op);
+  node->inputs.reserve(inputs.size());
+  Recomputation* recomputation = Recomputation::active();
+  for (const Tensor& input : inputs) {
+    const Edge& edge = node->inputs.emplace_back(edge_of(TensorImpl::shared(input)));
+    if (recomputation != nullptr && edge.node && edge.node->leaf) recomputation->watch(input);
+  }
+  node->backward = std::move(backward);
+  return node;
+}
+
+void set_history(TensorImpl& impl, std::shared_ptr<Node> node, uint32_t output) {
+  AutogradMeta& meta = impl.ensure_autograd();
+  meta.grad_fn = std::move(node);
+  meta.output = output;
+  meta.rewrites = impl.base ? rewrites_of(*impl.base) : meta.rewrites + 1;
+}
+
+bool is_sole_user(const Tensor& tensor) {
+  const std::shared_ptr<TensorImpl>& impl = TensorImpl::shared(tensor);
+  const bool owns_base = impl->live_base() != nullptr && impl->base.use_count() == 1;
+  return impl.use_count() == 1 && impl->storage.use_count() == (owns_base ? 2 : 1) &&
+         !impl->storage->allocation()->is_borrowed() && is_dense(impl->layout.sizes, impl->layout.strides);
+}
+
+Tensor Backward::saved(size_t index) const {
+  LOCKSTEP_CHECK(index < node_.saved.size(), "{}: backward asked for saved tensor {}, but {} were saved.",
+                 node_.name, index, node_.saved.size());
+  return node_.saved[index].unpack(node_.name);
+}
+
+bool Backward::wants(size_t input) const { return input < node_.inputs.size() && wanted_[input] != 0; }
+
+void Backward::set(size_t input, Tensor grad) {
+  LOCKSTEP_CHECK(input < node_.inputs.size(),
+                 "{}: backward gave a gradient to input {}, but there are {} inputs.", node_.name, input,
+                 node_.inputs.size());
+  if (wants(input)) input_grads_[input] = std::move(grad);
+}
+
+std::vector<Tensor> function(const char* name, TensorList inputs, const std::function<Forward()>& forward,
+                             BackwardFunction backward) {
+  Forward result;
+  {
+    const NoGradGuard no_grad;
+    result = forward();
+    // An output that another tensor can see would let a later write bypass this function's history.
+    for (Tensor& output : result.outputs) {
+      const auto aliases = [&](const Tensor& other) {
+        return &other != &output && other.is_alias_of(output);
+      };
+      const bool shared = std::any_of(inputs.begin(), inputs.end(), aliases) ||
+                          std::any_of(result.outputs.begin(), result.outputs.end(), aliases);
+      output = shared ? output.clone() : TensorImpl::of(output).shallow_copy_and_detach(true);
+    }
+  }
+  if (any_needs_grad(inputs)) record(name, inputs, result.outputs, result.saved, std::move(backward));
+  return std::move(result.outputs);
+}
+
+}  // namespace autograd
+
+bool any_needs_grad(TensorList tensors) {
+  return std::any_of(tensors.begin(), tensors.end(), [](const Tensor& tensor) { return needs_grad(tensor); });
+}
+
+void record(const char* op, TensorList inputs, TensorList outputs, TensorList saved,
+            autograd::BackwardFunction backward) {
+  const std::shared_ptr<autograd::Node> node = autograd::make_node(op, inputs, std::move(backward));
+  node->output_count = outputs.size();
+  node->saved.reserve(saved.size());
+  for (const Tensor& tensor : saved) node->saved.emplace_back(tensor);
+  for (uint32_t i = 0; i < outputs.size(); ++i) {
+    if (!outputs[i].defined() || !is_floating(outputs[i].dtype())) continue;
+    // An op may return a view of its own scratch tensor, which nothing else can reach.
+    TensorImpl& output = TensorImpl::of(outputs[i]);
+    output.base.reset();
+    output.untracked_view = output.detached = false;
+    autograd::set_history(output, node, i);
+  }
+}
+
+bool Tensor::requires_grad() const { return defined() && autograd::requires_grad(*impl_); }
+
+bool Tensor::is_leaf() const {
+  return !requires_grad() || (impl_->autograd && impl_->autograd->requires_grad);
+}
+
+const Tensor& Tensor::requires_grad_(bool required) const {
+  TensorImpl& impl = TensorImpl::of(*this);
+  if (required == requires_grad()) return *this;
+  LOCKSTEP_CHECK(is_leaf(), "requires_grad_: only a leaf can stop requiring grad. Use detach().");
+  if (required) {
+    LOCKSTEP_CHECK(is_floating(dtype()), "requires_grad_: a tensor of {} cannot have a gradient.", dtype());
+    LOCKSTEP_CHECK(!is_sparse(),
+                   "requires_grad_: a sparse tensor cannot have a gradient. Call to_dense() first.");
+    // A leaf is its own base.
+    impl.base.reset();
+    impl.untracked_view = false;
+    GradCell::of(*this);
+  }
+  impl.autograd->requires_grad = required;
+  return *this;
+}
+
+Tensor Tensor::grad() const {
+  if (!defined() || !impl_->autograd || !impl_->autograd->cell || impl_->autograd->grad_fn) return {};
+  return impl_->autograd->cell->view_for(*impl_);
+}
+
+void Tensor::set_grad(const Tensor& grad) const {
+  LOCKSTEP_CHECK(is_leaf(), "set_grad: only a leaf has a gradient of its own.");
+  LOCKSTEP_CHECK(!grad.defined() || grad.sizes() == sizes(),
+                 "set_grad: the gradient has sizes {}, and the tensor {}.", grad.sizes(), sizes());
+  const NoGradGuard no_grad;
+  const std::shared_ptr<GradCell> cell = GradCell::of(*this);
+  Tensor copy = grad.defined() ? grad.clone() : Tensor{};
+  cell->clear();
+  if (copy.defined()) cell->accumulate(*impl_, std::move(copy));
+}
+
+std::function<void()> Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) const {
+  LOCKSTEP_CHECK(requires_grad(),
+                 "register_hook: the tensor does not require grad, so the hook would never run.");
+  const autograd::Edge edge = autograd::edge_of(impl_);
+  if (!is_leaf()) edge.node->hooks.resize(edge.node->output_count);
+  std::shared_ptr<autograd::Hooks>& hooks =
+      is_leaf() ? impl_->autograd->hooks : edge.node->hooks[edge.output];
+  if (!hooks) hooks = std::make_shared<autograd::Hooks>();
+  const uint64_t age = hooks->added++;
+  hooks->by_age.emplace(age, std::move(hook));
+  return [weak = std::weak_ptr{hooks}, age] {
+    if (const auto alive = weak.lock()) alive->by_age.erase(age);
+  };
+}
+
+}  // namespace lockstep

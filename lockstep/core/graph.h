@@ -1,0 +1,92 @@
+// The autograd graph, and how tensors are attached to it.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "lockstep/core/autograd.h"
+#include "lockstep/core/tensor_impl.h"
+
+namespace lockstep::autograd {
+
+/// Where the gradient of one tensor goes, and the form that it must arrive in.
+struct Edge {
+  std::shared_ptr<Node> node;  ///< Null if the tensor needs no gradient.
+  uint32_t output = 0;
+  DType dtype = DType::Float32;
+  Device device;
+  Shape sizes;
+};
+
+class Recomputation;
+
+/// A tensor kept for backward. It holds the Storage and not the tensor, so it makes no cycle with its own
+/// node.
+class Saved {
+ public:
+  explicit Saved(const Tensor& tensor);
+  Tensor unpack(const char* op) const;
+
+ private:
+  friend class Recomputation;
+
+  std::shared_ptr<Storage> storage_;
+  Layout layout_;
+  uint64_t version_ = 0;
+  /// Inside autograd::checkpoint, these stand in for the Storage.
+  std::shared_ptr<Recomputation> recomputation_;
+  size_t index_ = 0;
+};
+
+struct Hooks {
+  std::map<uint64_t, std::function<Tensor(const Tensor&)>> by_age;
+  uint64_t added = 0;
+};
+
+/// One op in the graph, or the end of it at a leaf.
+class Node {
+ public:
+  explicit Node(const char* name) : name(name) {}
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+  ~Node();
+
+  const char* name;
+  uint32_t output_count = 1;
+  std::vector<Edge> inputs;
+  std::vector<Saved> saved;
+  BackwardFunction backward;
+  /// By output. Empty until a hook is registered.
+  std::vector<std::shared_ptr<Hooks>> hooks;
+  /// For the node that accumulates into a leaf.
+  std::shared_ptr<TensorImpl> leaf;
+  /// Backward has freed its saved tensors, or its leaf has changed shape.
+  bool spent = false;
+};
+
+bool requires_grad(const TensorImpl& impl);
+
+/// The tensor's edge, after bringing a view's history up to date with its base's.
+Edge edge_of(const std::shared_ptr<TensorImpl>& impl);
+
+std::shared_ptr<Node> make_node(const char* op, TensorList inputs, BackwardFunction backward);
+
+/// Makes `node` the tensor's history. A base's views rebuild theirs when next used.
+void set_history(TensorImpl& impl, std::shared_ptr<Node> node, uint32_t output = 0);
+
+/// Whether `view` is a view whose history is missing, or older than its base's.
+bool has_stale_history(const TensorImpl& view);
+
+/// The history of any view as one step from `base`, an alias of it, worked out from their layouts.
+std::shared_ptr<Node> make_view_node(const std::shared_ptr<TensorImpl>& base, const Layout& view);
+
+/// The history of `base` after `source`, which may be undefined, has been copied into a view of it.
+std::shared_ptr<Node> make_view_write_node(const std::shared_ptr<TensorImpl>& base, const Layout& view,
+                                           const Tensor& source);
+
+/// Whether no other tensor can see this one's memory, so that it may be written to or kept.
+bool is_sole_user(const Tensor& tensor);
+
+}  // namespace lockstep::autograd
