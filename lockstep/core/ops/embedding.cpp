@@ -1,0 +1,56 @@
+#include "lockstep/core/ops/embedding.h"
+
+#include "lockstep/core/ops/comparison.h"
+#include "lockstep/core/ops/index_checks.h"
+#include "lockstep/kernels/keys/indexing.h"
+
+namespace lockstep {
+namespace {
+
+// One entry for each id. Padding keeps its entries, as zeros, because counting them would wait for the
+// device.
+Tensor sparse_embedding_grad(const Tensor& ids, const Tensor& grad, const Shape& table, int64_t padding) {
+  const Tensor indices = empty({1, ids.numel()}, {DType::Int64, ids.device()});
+  const Tensor values = empty({ids.numel(), table[1]}, grad.options());
+  indices.view(ids.sizes()).copy_(ids);
+  values.view(grad.sizes()).copy_(grad);
+  if (padding >= 0) values.masked_fill_(indices.t() == padding, 0);
+  return adopt_sparse(indices, values, table);
+}
+
+Tensor dense_embedding_grad(const Tensor& ids, const Tensor& grad, const Shape& table, int64_t padding) {
+  Tensor out = zeros(table, grad.options());
+  kernels::launch(out.device(), kernels::IndexAdd{"embedding", array_of(grad), array_of(ids), array_of(out),
+                                                  0, 1, padding});
+  return out;
+}
+
+}  // namespace
+
+Tensor embedding(const Tensor& ids, const Tensor& weight, const EmbeddingOptions& options) {
+  check_index_tensor("embedding", weight, ids);
+  LOCKSTEP_CHECK(weight.dim() == 2, "embedding: the weight must be a matrix, but its sizes are {}.",
+                 weight.sizes());
+  const int64_t rows = weight.size(0);
+  int64_t padding = options.padding_idx.value_or(-1);
+  if (options.padding_idx) {
+    LOCKSTEP_CHECK(padding >= -rows && padding < rows, "embedding: padding_idx is {}, but there are {} rows.",
+                   padding, rows);
+    if (padding < 0) padding += rows;
+  }
+
+  Shape sizes = ids.sizes();
+  sizes.push_back(weight.size(1));
+  Tensor out = empty(sizes, weight.options());
+  kernels::launch(out.device(),
+                  kernels::IndexSelect{"embedding", array_of(weight), array_of(ids), array_of(out), 0});
+  if (!needs_grad(weight)) return out;
+  const auto gradient = options.sparse ? sparse_embedding_grad : dense_embedding_grad;
+  record("embedding", {weight}, {out}, {ids},
+         [gradient, table = weight.sizes(), padding](autograd::Backward& backward) {
+           backward.set(0, gradient(backward.saved(0), backward.grad(), table, padding));
+         });
+  return out;
+}
+
+}  // namespace lockstep

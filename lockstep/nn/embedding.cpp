@@ -1,0 +1,21 @@
+#include "lockstep/nn/embedding.h"
+
+#include "lockstep/core/random.h"
+#include "lockstep/kernels/check.h"
+
+namespace lockstep::nn {
+
+Embedding::Embedding(int64_t num_embeddings, int64_t embedding_dim, const EmbeddingOptions& options)
+    : options(options) {
+  LOCKSTEP_CHECK(num_embeddings >= 0 && embedding_dim >= 0,
+                 "Embedding: a table cannot have {} rows of width {}.", num_embeddings, embedding_dim);
+  const Tensor table = randn({num_embeddings, embedding_dim});
+  if (const auto& padding = options.padding_idx) {
+    LOCKSTEP_CHECK(*padding >= -num_embeddings && *padding < num_embeddings,
+                   "Embedding: padding_idx is {}, but there are {} rows.", *padding, num_embeddings);
+    table[*padding].zero_();
+  }
+  weight = Parameter{table};
+}
+
+}  // namespace lockstep::nn
