@@ -19,3 +19,6 @@ lockstep_find_library(dnnl oneapi/dnnl/dnnl.h)
 lockstep_find_library(hwy hwy/highway.h)
 lockstep_find_library(utf8proc utf8proc.h)
 lockstep_find_library(xxhash xxhash.h)
+
+# The C library has iconv, but conda-forge's iconv.h hides it and needs a library of its own.
+find_library(LOCKSTEP_iconv_LIBRARY iconv)

@@ -9,7 +9,8 @@ target_include_directories(lockstep PUBLIC
 target_compile_options(lockstep PRIVATE -fno-semantic-interposition -fno-math-errno)
 target_link_libraries(lockstep PRIVATE
   MPI::MPI_CXX OpenMP::OpenMP_CXX Threads::Threads fmt::fmt Boost::iostreams Boost::json
-  lockstep_deps::dnnl lockstep_deps::hwy lockstep_deps::utf8proc lockstep_deps::xxhash)
+  lockstep_deps::dnnl lockstep_deps::hwy lockstep_deps::utf8proc lockstep_deps::xxhash
+  $<$<BOOL:${LOCKSTEP_iconv_LIBRARY}>:${LOCKSTEP_iconv_LIBRARY}>)
 set_target_properties(lockstep PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
   VISIBILITY_INLINES_HIDDEN ON)

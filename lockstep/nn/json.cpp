@@ -138,6 +138,12 @@ Shape Json::shape() const {
   return shape;
 }
 
+std::string Json::display() const {
+  if (json_value(value_).is_string()) return string();
+  return json_value(value_).is_double() ? text("{:.12g}", real())
+                                        : boost::json::serialize(json_value(value_));
+}
+
 void Json::check_version(int64_t known) const {
   const int64_t version = (*this)["version"].integer(1);
   if (version != known) {

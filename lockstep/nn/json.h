@@ -36,6 +36,9 @@ class Json {
   /// An array of a few integers, none negative.
   Shape shape() const;
 
+  /// Any value, for a message. Reals have 12 digits.
+  std::string display() const;
+
   /// Throws unless the field "version" is `known`.
   void check_version(int64_t known) const;
 

@@ -1,0 +1,162 @@
+#include "lockstep/train/checkpoint_store.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+#include <cstdio>
+#include <filesystem>
+#include <iostream>
+#include <thread>
+
+#include "lockstep/kernels/check.h"
+#include "lockstep/nn/file_io.h"
+
+namespace lockstep::train {
+namespace {
+
+std::string checkpoint_name(int64_t step) { return text("step-{:012}", step); }
+
+void print_warning(const std::string& message) { std::cerr << "lockstep: warning: " + message + "\n"; }
+
+void rename_folder(const std::string& from, const std::string& to) {
+  LOCKSTEP_CHECK(std::rename(from.c_str(), to.c_str()) == 0, "{}: cannot be renamed to {}: {}.", from, to,
+                 io::last_system_error());
+}
+
+}  // namespace
+
+FolderLock::FolderLock(const std::string& folder) {
+  io::make_folder(folder);
+  const std::string path = folder + "/.lock";
+  descriptor_ = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) fail<InputError>("{}: cannot be written: {}.", folder, io::last_system_error());
+
+  // A job that has just been killed, or has lost its mpirun, takes a moment to go.
+  for (int attempt = 0; flock(descriptor_, LOCK_EX | LOCK_NB) != 0; ++attempt) {
+    if (errno != EWOULDBLOCK && errno != EINTR) {
+      print_warning(text("{}: cannot be locked ({}), so make sure that no other job writes there.", folder,
+                         io::last_system_error()));
+      return;
+    }
+    if (attempt == 100) {
+      char holder[300] = {};
+      const bool is_named = pread(descriptor_, holder, sizeof holder - 1, 0) > 0;
+      close(descriptor_);
+      fail<InputError>("{}: is locked by another job ({}). Stop that job, or use another folder.", folder,
+                       is_named ? holder : "unknown");
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds{20});
+  }
+  char host[256] = {};
+  gethostname(host, sizeof host - 1);
+  // The name is only for the message above, so a full disk may lose it.
+  if (ftruncate(descriptor_, 0) == 0) dprintf(descriptor_, "process %d on %s", getpid(), host);
+}
+
+FolderLock::~FolderLock() {
+  [[maybe_unused]] const int ignored = ftruncate(descriptor_, 0);
+  close(descriptor_);
+}
+
+std::vector<int64_t> checkpoint_steps(const std::string& run_folder) {
+  std::vector<int64_t> steps;
+  const std::string folder = run_folder + "/checkpoints";
+  std::error_code error;
+  for (const auto& entry : std::filesystem::directory_iterator{folder, error}) {
+    const std::string name = entry.path().filename();
+    int64_t step = -1;
+    if (name.starts_with("step-")) std::from_chars(name.data() + 5, name.data() + name.size(), step);
+    if (step >= 0 && name == checkpoint_name(step)) steps.push_back(step);
+  }
+  if (error && io::exists(folder)) fail<InputError>("{}: cannot be read: {}.", folder, error.message());
+  std::ranges::sort(steps);
+  return steps;
+}
+
+CheckpointStore::CheckpointStore(const std::string& run_folder, int keep)
+    : run_folder_(run_folder), folder_(run_folder + "/checkpoints"), keep_(keep), lock_(run_folder) {
+  io::make_folder(folder_);
+  io::sync_folder(run_folder_);
+  discard_hidden();
+}
+
+std::string CheckpointStore::folder_of(int64_t step) const { return folder_ + "/" + checkpoint_name(step); }
+
+void CheckpointStore::discard_hidden() const {
+  std::error_code ignored;
+  std::filesystem::remove_all(folder_ + "/.writing", ignored);
+  std::filesystem::remove_all(folder_ + "/.removing", ignored);
+}
+
+void CheckpointStore::add(const Snapshot& snapshot) const {
+  const std::vector<int64_t> before = checkpoint_steps(run_folder_);
+  LOCKSTEP_CHECK(
+      before.empty() || before.back() <= snapshot.step,
+      "Checkpoints::save: this is step {}, but {} is later. Call restore() first, or use another folder.",
+      snapshot.step, folder_of(before.back()));
+  const std::string writing = folder_ + "/.writing", removing = folder_ + "/.removing";
+  const std::string target = folder_of(snapshot.step);
+  try {
+    io::make_folder(writing);
+    write_snapshot(snapshot, writing);
+    if (!io::exists(target)) {
+      rename_folder(writing, target);
+    } else if (renameat2(AT_FDCWD, writing.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) != 0) {
+      rename_folder(target, removing);  // This file system cannot swap two names at once.
+      rename_folder(writing, target);
+    }
+    io::sync_folder(folder_);
+  } catch (const Error& error) {
+    discard_hidden();
+    throw std::runtime_error{
+        text("The checkpoint of step {} was not saved, and earlier ones are unharmed. {}", snapshot.step,
+             error.what())};
+  }
+  discard_hidden();
+
+  const std::vector<int64_t> steps = checkpoint_steps(run_folder_);
+  for (size_t i = 0; i + keep_ < steps.size(); ++i) {
+    rename_folder(folder_of(steps[i]), removing);
+    discard_hidden();
+  }
+}
+
+std::optional<Snapshot> CheckpointStore::newest_sound() const {
+  const std::vector<int64_t> steps = checkpoint_steps(run_folder_);
+  std::vector<std::string> faults;
+  std::optional<Snapshot> found;
+  for (auto step = steps.rbegin(); step != steps.rend() && !found; ++step) {
+    try {
+      Snapshot snapshot = read_snapshot(folder_of(*step));
+      if (snapshot.step != *step) fail<InputError>("{}: holds step {}.", folder_of(*step), snapshot.step);
+      found = std::move(snapshot);
+    } catch (const NewerCheckpoint&) {
+      throw;
+    } catch (const InputError& error) {
+      faults.emplace_back(error.what());
+    }
+  }
+  if (!found && !faults.empty()) {
+    std::string message =
+        text("{}: every checkpoint is damaged. Restore one, or remove them to start again.", folder_);
+    for (const std::string& fault : faults) message.append("\n  ").append(fault);
+    throw InputError{message};
+  }
+
+  for (size_t i = 0; i < faults.size() && found; ++i) {
+    const int64_t step = steps[steps.size() - 1 - i];
+    std::string aside = text("{}/damaged/{}", run_folder_, checkpoint_name(step));
+    while (io::exists(aside)) aside += "+";
+    io::make_folder(run_folder_ + "/damaged");
+    rename_folder(folder_of(step), aside);
+    print_warning(text("{} That checkpoint is damaged, and is now in {}. Using step {} instead.", faults[i],
+                       aside, found->step));
+  }
+  return found;
+}
+
+}  // namespace lockstep::train

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lockstep/train/snapshot.h"
+
+namespace lockstep::train {
+
+/// Keeps other jobs out of a folder. The system frees it when its process ends, however that happens.
+class FolderLock {
+ public:
+  /// Makes the folder if need be. Throws an InputError that names the holder.
+  explicit FolderLock(const std::string& folder);
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+  ~FolderLock();
+
+ private:
+  int descriptor_;
+};
+
+/// The steps of a run's checkpoints, oldest first.
+std::vector<int64_t> checkpoint_steps(const std::string& run_folder);
+
+/// A run's checkpoints on disk, for one process. A folder named for a step is always whole: it is written,
+/// and later removed, under a hidden name.
+class CheckpointStore {
+ public:
+  CheckpointStore(const std::string& run_folder, int keep);
+
+  std::string folder_of(int64_t step) const;
+  void add(const Snapshot& snapshot) const;
+  /// Moves the damaged ones that are newer into the run's folder "damaged".
+  std::optional<Snapshot> newest_sound() const;
+
+ private:
+  void discard_hidden() const;
+
+  std::string run_folder_, folder_;
+  int keep_;
+  FolderLock lock_;
+};
+
+}  // namespace lockstep::train

@@ -1,0 +1,57 @@
+// Saving and resuming a run. See docs/checkpoints.md.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "lockstep/dist/group.h"
+#include "lockstep/nn/optim/optimizer.h"
+#include "lockstep/nn/safetensors.h"
+#include "lockstep/nn/visitor.h"
+
+namespace lockstep::train {
+
+struct CheckpointOptions {
+  int keep = 3;  ///< How many of the newest stay.
+};
+
+/// What a trainer needs to resume, beyond its step, model, optimizer and random state.
+struct TrainerState {
+  /// What must not change, such as the data's name and the batch size. restore() refuses other values.
+  nn::Metadata settings{};
+  /// Rank 0's are saved, and restore() replaces every rank's with them, on the CPU.
+  nn::NamedTensors values{};
+  /// The same, for text.
+  nn::Metadata text{};
+  /// This rank's samples along dimension 0, such as carried RNN state. The ranks' rows are saved in order,
+  /// and restore() replaces each tensor with as many rows as it has, so the number of ranks may change.
+  nn::NamedTensors per_sample{};
+};
+
+/// The checkpoints in `run_folder`/checkpoints. Every rank makes each call, and any failure throws on all of
+/// them. Only rank 0 touches the folder.
+class Checkpoints {
+ public:
+  /// Locks `run_folder` against other jobs for as long as this lives.
+  explicit Checkpoints(const std::string& run_folder, const dist::Group& group = {},
+                       const CheckpointOptions& options = {});
+  Checkpoints(Checkpoints&&) noexcept;
+  Checkpoints& operator=(Checkpoints&&) noexcept;
+  ~Checkpoints();
+
+  /// Saves the state after `step` steps. Whenever it fails or is killed, the earlier checkpoints still load.
+  void save(int64_t step, nn::ModuleRef model, const optim::Optimizer& optimizer,
+            const TrainerState& state = {});
+
+  /// Loads the newest sound checkpoint and returns its step, or changes nothing and returns 0 if there are
+  /// none. Damaged ones are named on stderr, and if all are damaged it throws.
+  int64_t restore(nn::ModuleRef model, optim::Optimizer& optimizer);
+  int64_t restore(nn::ModuleRef model, optim::Optimizer& optimizer, TrainerState& state);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lockstep::train

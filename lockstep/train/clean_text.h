@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep::train {
+
+/// Takes the first code point off valid UTF-8.
+int32_t take_code_point(std::string_view& utf8);
+
+/// Makes every way of saving a text the same: line ends become "\n", and accents are composed (NFC).
+class TextCleaner {
+ public:
+  /// Takes whole, valid characters, and returns the clean text that no later one can change.
+  std::string feed(std::string_view utf8);
+  /// Returns the rest, and starts afresh. With `end_line`, a text that lacks its last line end gets one.
+  std::string finish(bool end_line);
+
+ private:
+  enum class Combining : uint8_t { Unknown, Never, Perhaps };
+
+  void append_with_plain_line_ends(std::string_view utf8);
+  bool may_combine(int32_t code_point);
+  std::string compose(bool is_last);
+
+  std::string pending_;
+  bool after_carriage_return_ = false;
+  bool line_is_open_ = false;
+  std::vector<Combining> combining_;  ///< By code point, filled as they are met.
+};
+
+}  // namespace lockstep::train

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+
+#include "lockstep/train/corpus.h"
+#include "lockstep/train/jobs.h"
+#include "lockstep/train/language_model.h"
+
+namespace lockstep::train {
+
+struct ScoringOptions {
+  dist::Range tokens{};  ///< At least two. All but the first are scored.
+  int64_t seq_len = 0;
+  int64_t batch_size = EvalConfig{}.batch_size;
+  Device device{};
+};
+
+/// The loss of a model in evaluation mode, or nothing if a stop was requested meanwhile. Each token's context
+/// depends on its place alone, and the result's bits do not depend on the number of ranks.
+std::optional<Evaluation> score_tokens(const LanguageModel& model, const Corpus& corpus,
+                                       const ScoringOptions& options, const dist::Group& group);
+
+}  // namespace lockstep::train

@@ -1,0 +1,80 @@
+#include "lockstep/train/metrics_log.h"
+
+#include <cmath>
+
+#include "lockstep/nn/json.h"
+#include "lockstep/train/byte_source.h"
+
+namespace lockstep::train {
+
+MetricsLog::MetricsLog(const std::string& folder, int64_t steps_done)
+    : folder_(folder), events_(folder + "/tensorboard", {.purge_step = steps_done > 0 ? steps_done + 1 : 0}) {
+  const std::string path = folder + "/metrics.jsonl";
+  if (io::exists(path)) {
+    ByteSource old{path};
+    io::OutputFile kept{path};
+    // What follows the last line end is a line that a kill cut short.
+    for (std::string unread; steps_done > 0 && old.append_to(unread, 1 << 16) > 0;) {
+      std::string lines;
+      size_t start = 0;
+      for (size_t end = unread.find('\n'); end != std::string::npos; end = unread.find('\n', start)) {
+        const std::string_view line = std::string_view{unread}.substr(start, end + 1 - start);
+        if (keep_line(line, steps_done)) lines += line;
+        start = end + 1;
+      }
+      kept.write(lines);
+      unread.erase(0, start == 0 ? std::string::npos : start);
+    }
+    kept.commit();
+  }
+  lines_ = std::make_unique<io::OutputFile>(path, io::OutputFile::Mode::Append);
+}
+
+bool MetricsLog::keep_line(std::string_view line, int64_t steps_done) {
+  try {
+    const io::Json json = io::Json::parse(line, "metrics.jsonl");
+    const int64_t step = json["step"].integer();
+    if (step > steps_done) return false;
+    if (json.has("loss")) training_.add(step, json["loss"].real());
+    if (json.has("val_loss")) {
+      last_validated_ = step;
+      if (!json["val_loss"].is_null()) validation_.add(step, json["val_loss"].real());
+    }
+    return true;
+  } catch (const InputError&) {
+    return false;  // A power cut can leave any bytes after the last sync.
+  }
+}
+
+void MetricsLog::add(const StepMetrics& metrics) {
+  const double speed = static_cast<double>(metrics.tokens) / metrics.seconds;
+  io::JsonObject line;
+  line.integer("step", metrics.step).real("loss", metrics.loss).real("seconds", metrics.seconds);
+  line.real("lr", metrics.lr).real("tokens_per_second", std::round(speed));
+  if (metrics.grad_norm) line.real("grad_norm", *metrics.grad_norm);
+  lines_->write(line.line() + "\n");
+
+  events_.add_scalar("train/loss", metrics.loss, metrics.step);
+  events_.add_scalar("train/lr", metrics.lr, metrics.step);
+  events_.add_scalar("train/tokens_per_second", speed, metrics.step);
+  if (metrics.grad_norm) events_.add_scalar("train/grad_norm", *metrics.grad_norm, metrics.step);
+  training_.add(metrics.step, metrics.loss);
+}
+
+void MetricsLog::add_validation(int64_t step, const Evaluation& result, double seconds) {
+  io::JsonObject line;
+  line.integer("step", step).real("val_loss", result.loss).real("val_perplexity", std::exp(result.loss));
+  line.integer("val_tokens", result.tokens).real("val_seconds", seconds);
+  lines_->write(line.line() + "\n");
+  events_.add_scalar("validation/loss", result.loss, step);
+  validation_.add(step, result.loss);
+  last_validated_ = step;
+}
+
+void MetricsLog::sync() { lines_->sync(); }
+
+void MetricsLog::draw() const {
+  io::replace_file(folder_ + "/loss.svg", draw_loss_curve(training_, validation_));
+}
+
+}  // namespace lockstep::train

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "lockstep/nn/file_io.h"
+#include "lockstep/train/jobs.h"
+#include "lockstep/train/loss_curve.h"
+#include "lockstep/train/summary_writer.h"
+
+namespace lockstep::train {
+
+struct StepMetrics {
+  int64_t step = 0;  ///< From 1.
+  double loss = 0, seconds = 0, lr = 0;
+  int64_t tokens = 0;
+  std::optional<double> grad_norm{};  ///< Before clipping.
+};
+
+/// A run's metrics.jsonl, TensorBoard events and loss.svg. Only rank 0 has one.
+class MetricsLog {
+ public:
+  /// Keeps what an earlier job logged up to `steps_done`, and drops the rest, which will be done again.
+  MetricsLog(const std::string& folder, int64_t steps_done);
+
+  void add(const StepMetrics& metrics);
+  void add_validation(int64_t step, const Evaluation& result, double seconds);
+  bool has_validation(int64_t step) const { return last_validated_ == step; }
+
+  /// Comes before each checkpoint, so that no crash leaves the log behind one.
+  void sync();
+  void draw() const;
+
+ private:
+  bool keep_line(std::string_view line, int64_t steps_done);
+
+  std::string folder_;
+  std::unique_ptr<io::OutputFile> lines_;
+  SummaryWriter events_;
+  LossSeries training_, validation_;
+  int64_t last_validated_ = -1;
+};
+
+}  // namespace lockstep::train

@@ -1,0 +1,65 @@
+#include "lockstep/train/progress.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ostream>
+
+#include "lockstep/kernels/check.h"
+
+namespace lockstep::train {
+
+std::string with_commas(int64_t count) {
+  std::string digits = std::to_string(count);
+  for (auto at = static_cast<int64_t>(digits.size()) - 3; at > 0; at -= 3) digits.insert(at, ",");
+  return digits;
+}
+
+std::string short_duration(double seconds) {
+  const int64_t whole = std::llround(std::min(seconds, 1e15));
+  if (whole < 60) return text("{}s", whole);
+  if (whole < 3600) return text("{}m{:02}s", whole / 60, whole % 60);
+  return text("{}h{:02}m", whole / 3600, whole / 60 % 60);
+}
+
+Progress::Progress(std::ostream* out, const TrainConfig& config)
+    : out_(out),
+      redraws_(config.progress_bar),
+      steps_(config.steps),
+      log_every_(config.log_every),
+      tokens_per_step_(config.batch_size * config.seq_len) {}
+
+Progress::~Progress() {
+  if (bar_is_shown_) *out_ << std::endl;
+}
+
+void Progress::say(const std::string& lines) {
+  if (out_ == nullptr) return;
+  *out_ << (bar_is_shown_ ? "\r\x1B[K" : "") + lines + (lines.ends_with('\n') ? "" : "\n") << std::flush;
+  bar_is_shown_ = false;
+}
+
+void Progress::step_done(int64_t step, double loss, double seconds) {
+  if (out_ == nullptr) return;
+  // A running mean of about 20 steps, which forgets the first because that one allocates.
+  recent_seconds_ +=
+      (seconds - recent_seconds_) / static_cast<double>(std::clamp<int64_t>(steps_seen_++, 1, 20));
+  const auto now = std::chrono::steady_clock::now();
+  const bool is_due =
+      redraws_ ? !bar_is_shown_ || step == steps_ || now - last_drawn_ > std::chrono::milliseconds{100}
+               : log_every_ > 0 && (step % log_every_ == 0 || step == steps_ || steps_seen_ == 1);
+  if (!is_due) return;
+
+  const std::string figures =
+      text("{}/{}  loss {:.4f}  {} tokens/s  {} left", step, steps_, loss,
+           with_commas(std::llround(static_cast<double>(tokens_per_step_) / std::max(recent_seconds_, 1e-6))),
+           short_duration(static_cast<double>(steps_ - step) * recent_seconds_));
+  if (!redraws_) return say("step " + figures);
+  // The line fits 80 columns, because one that wraps cannot be redrawn.
+  const int64_t width = std::clamp<int64_t>(76 - static_cast<int64_t>(figures.size()), 0, 14);
+  *out_ << text("\r[{:.<{}}] {}\x1B[K", std::string(width * step / steps_, '#'), width, figures)
+        << std::flush;
+  bar_is_shown_ = true;
+  last_drawn_ = now;
+}
+
+}  // namespace lockstep::train

@@ -1,0 +1,52 @@
+// The files of a run that describe its model: config.json, vocab.json and model.safetensors.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "lockstep/dist/group.h"
+#include "lockstep/nn/safetensors.h"
+#include "lockstep/train/language_model.h"
+#include "lockstep/train/vocabulary.h"
+
+namespace lockstep::train {
+
+/// Whether it has a model or a checkpoint.
+bool holds_weights(const std::string& folder);
+/// Throws an InputError if starting a run in `folder` would overwrite anything.
+void refuse_existing_run(const std::string& folder);
+/// Removes the half-written files of a killed job, and token files other than `token_file`.
+void remove_leftovers(const std::string& folder, const std::string& token_file);
+
+/// The settings in a config.json, by their names in messages.
+struct RunSettings {
+  nn::Metadata fixed;       ///< Those that a resume may not change.
+  nn::Metadata adjustable;  ///< Those that it may.
+
+  static RunSettings parse(const std::string& config_json, const std::string& origin);
+  static RunSettings read(const std::string& folder);
+};
+
+struct ModelDescription {
+  ModelConfig model;
+  TokenKind tokens;
+
+  static ModelDescription parse(const std::string& config_json, const std::string& origin);
+  static ModelDescription read(const std::string& folder);
+};
+
+/// Loads a safetensors file into a model. If it does not fit, the InputError names the file.
+void load_weights(const LanguageModel& model, const std::string& path);
+
+/// A run's model, in evaluation mode.
+struct TrainedModel {
+  ModelConfig config;
+  Vocabulary vocabulary;
+  Device device;
+  std::unique_ptr<LanguageModel> model;
+
+  /// Every rank calls it, and only rank 0 reads the folder.
+  static TrainedModel load(const std::string& folder, const std::string& device, const dist::Group& group);
+};
+
+}  // namespace lockstep::train

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+
+#include "lockstep/nn/optim/schedule.h"
+#include "lockstep/train/config.h"
+#include "lockstep/train/language_model.h"
+#include "lockstep/train/vocabulary.h"
+
+namespace lockstep::train {
+
+/// A TrainConfig that has been checked, with what its defaults came to.
+struct Settings {
+  explicit Settings(const TrainConfig& config);
+
+  /// config.json. It leaves out what may differ between runs that give the same bits, such as the ranks.
+  std::string to_json(const std::string& data_digest) const;
+
+  TrainConfig flags;
+  TokenKind tokens;
+  ModelConfig model;  ///< Its `vocab` is 1 until the corpus is read.
+  bool is_sequential;
+  optim::Schedule schedule;
+  double weight_decay;
+};
+
+/// This rank's device for the flag --device. A host's ranks take its devices in turn.
+Device choose_device(const std::string& name, int local_rank);
+
+/// A lower bound on a model's parameters, to refuse an absurd one before building it.
+double least_parameters(const ModelConfig& model);
+
+}  // namespace lockstep::train

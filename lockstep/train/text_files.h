@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace lockstep::train {
+
+/// The file `data`, or every file under the folder `data`, sorted by name with numbers in their natural
+/// order. Hidden files, a desktop's leftovers, token files and run folders are passed over. Throws if there
+/// are none.
+std::vector<std::string> list_text_files(const std::string& data);
+
+/// Changes when a file is replaced or edited, without reading any.
+std::string stamp_of_files(const std::vector<std::string>& paths);
+
+}  // namespace lockstep::train

@@ -1,0 +1,29 @@
+// Work that can fail on one rank, such as reading a file, done so that every rank throws the same error.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "lockstep/dist/group.h"
+
+namespace lockstep::train {
+
+/// A stop was requested before there was anything to save.
+class Interrupted : public Error {
+ public:
+  Interrupted() : Error("stopped on request", Verbatim{}) {}
+};
+
+/// Long work calls this often, so that the waiting ranks do not time out. It may throw Interrupted.
+using Heartbeat = std::function<void()>;
+
+/// Runs `work` on rank 0, and gives its result to every rank.
+std::string from_first_rank(const dist::Group& group,
+                            const std::function<std::string(const Heartbeat&)>& work);
+void on_first_rank(const dist::Group& group, const std::function<void()>& work);
+
+/// Runs `work`, which must not communicate, on each rank. If it fails on any, all throw the lowest one's
+/// error.
+void on_every_rank(const dist::Group& group, const std::function<void()>& work);
+
+}  // namespace lockstep::train

@@ -1,0 +1,176 @@
+// Sets a run up: its folder, corpus, vocabulary and model. training_loop.cpp takes it from there.
+#include <unistd.h>
+
+#include <filesystem>
+#include <ostream>
+
+#include "lockstep/core/random.h"
+#include "lockstep/kernels/check.h"
+#include "lockstep/nn/json.h"
+#include "lockstep/train/checkpoint_store.h"
+#include "lockstep/train/model_summary.h"
+#include "lockstep/train/run_folder.h"
+#include "lockstep/train/together.h"
+#include "lockstep/train/training_loop.h"
+
+namespace lockstep::train {
+namespace {
+
+constexpr int64_t kLongValidationTokens = 10'000'000;
+
+bool ask_first_rank(const dist::Group& group, const std::function<bool()>& question) {
+  return !from_first_rank(group, [&](const Heartbeat&) { return question() ? "yes" : ""; }).empty();
+}
+
+void check_run_paths(const TrainConfig& flags) {
+  if (!flags.resume) refuse_existing_run(flags.out);
+  if (std::error_code ignored; std::filesystem::equivalent(flags.out, flags.data, ignored)) {
+    fail<InputError>("--out and --data are both {}. Give the run a folder of its own.", flags.out);
+  }
+  if (!flags.init_from.empty() && !holds_weights(flags.out) && !io::exists(flags.init_from)) {
+    fail<InputError>("--init-from {}: {}.", flags.init_from, io::last_system_error());
+  }
+}
+
+/// Refuses what would make it another run (see RunSettings), and mentions other changes.
+void compare_with_last_start(const std::string& folder, const RunSettings& now, Progress& progress) {
+  if (!io::exists(folder + "/config.json")) return;
+  const RunSettings before = RunSettings::read(folder);
+  if (const std::string changes = describe_changes(before.fixed, now.fixed); !changes.empty()) {
+    fail<InputError>(
+        "--resume: {} holds a different run: {}. Undo that, or start from its weights alone with "
+        "--init-from and a new --out.",
+        folder, changes);
+  }
+  if (const std::string changes = describe_changes(before.adjustable, now.adjustable); !changes.empty()) {
+    progress.say(text("Since the last start, {}.", changes));
+  }
+}
+
+/// The vocab.json that belongs with the weights of --init-from, or nothing if they have none.
+std::string inherited_vocabulary(const Settings& settings) {
+  std::filesystem::path folder = std::filesystem::absolute(settings.flags.init_from);
+  if (!std::filesystem::is_directory(folder)) folder = folder.parent_path();
+  if (io::exists(folder / "checkpoint.json")) folder = folder / ".." / "..";
+  if (!io::exists(folder / "vocab.json")) return "";
+  if (io::exists(folder / "config.json")) {
+    if (const TokenKind tokens = ModelDescription::read(folder).tokens; tokens != settings.tokens) {
+      fail<InputError>("--init-from {}: was trained on {} tokens, and this run has {} tokens.",
+                       settings.flags.init_from, to_string(tokens), to_string(settings.tokens));
+    }
+  }
+  return folder / "vocab.json";
+}
+
+std::unique_ptr<LanguageModel> build_model(const Settings& settings) {
+  // Float32 weights and their gradients.
+  const double needed = 8 * least_parameters(settings.model);
+  const double present =
+      static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+  if (needed > present) {
+    fail<InputError>(
+        "The model needs over {:.1f} GiB, and the host has {:.1f} GiB. Lower --embed, --hidden or --layers.",
+        needed / (1 << 30), present / (1 << 30));
+  }
+  manual_seed(settings.flags.seed);
+  return make_language_model(settings.model);
+}
+
+void describe_run(const Settings& settings, const Corpus& corpus, const LanguageModel& model,
+                  Progress& progress) {
+  const TrainConfig& flags = settings.flags;
+  const int64_t held_out = corpus.size() - corpus.train_size();
+  progress.say(text("Data: {} {} tokens to train on and {} to validate, with a vocabulary of {}",
+                    with_commas(corpus.train_size()), to_string(settings.tokens), with_commas(held_out),
+                    with_commas(settings.model.vocab)));
+  progress.say(text("Model: {} with {} parameters, on {}", flags.model,
+                    with_commas(parameter_count(model.module())), flags.device));
+  progress.say(text("Run: {} steps of {} x {} tokens, into {}", with_commas(flags.steps), flags.batch_size,
+                    flags.seq_len, flags.out));
+  if (flags.eval_every > 0 && flags.eval_tokens == 0 && held_out > kLongValidationTokens) {
+    progress.say("Each validation will take long. --eval-tokens limits it.");
+  }
+}
+
+Outcome set_up_and_train(Settings& settings, const dist::Group& group, std::ostream& log) {
+  TrainConfig& flags = settings.flags;
+  if (flags.shards > 0 && flags.shards < group.size()) {
+    fail<InputError>("--shards is {}, but there are {} ranks. Use at least one shard for each.", flags.shards,
+                     group.size());
+  }
+  Device device;
+  on_every_rank(group, [&] { device = choose_device(flags.device, group.local_rank()); });
+  if (flags.out.empty())
+    flags.out = from_first_rank(group, [&](const Heartbeat&) { return next_run_folder(flags); });
+
+  // Nothing is made in the folder until the data is known to be usable.
+  on_first_rank(group, [&] { check_run_paths(flags); });
+  const std::string& cache = flags.token_cache.empty() ? flags.out : flags.token_cache;
+  Corpus corpus = Corpus::load(
+      {.data = flags.data, .kind = settings.tokens, .encoding = flags.encoding, .cache = cache, .log = &log},
+      group);
+  settings.tokens = corpus.vocabulary().kind;
+  const Windows windows{corpus, settings};
+
+  Checkpoints checkpoints{flags.out, group, {.keep = static_cast<int>(flags.keep_checkpoints)}};
+  Progress progress{group.rank() == 0 ? &log : nullptr, flags};
+  const RunSettings run_settings = RunSettings::parse(settings.to_json(corpus.digest()), "the flags");
+  const bool has_checkpoint = ask_first_rank(group, [&] {
+    check_run_paths(flags);  // Again, now that no other job can write there.
+    if (holds_weights(flags.out)) compare_with_last_start(flags.out, run_settings, progress);
+    remove_leftovers(flags.out, flags.token_cache.empty() ? corpus.cached_file() : "");
+    return !checkpoint_steps(flags.out).empty();
+  });
+
+  const bool inherits = !has_checkpoint && !flags.init_from.empty();
+  const std::string vocabulary_path = from_first_rank(group, [&](const Heartbeat&) -> std::string {
+    if (has_checkpoint && io::exists(flags.out + "/vocab.json")) return flags.out + "/vocab.json";
+    return inherits ? inherited_vocabulary(settings) : "";
+  });
+  if (!vocabulary_path.empty())
+    corpus.use_vocabulary(Vocabulary::read(vocabulary_path, settings.tokens, group));
+  settings.model.vocab = corpus.vocabulary().size();
+
+  std::unique_ptr<LanguageModel> model;
+  on_every_rank(group, [&] { model = build_model(settings); });
+  on_first_rank(group, [&] {
+    if (!inherits) return;
+    load_weights(*model, flags.init_from +
+                             (std::filesystem::is_directory(flags.init_from) ? "/model.safetensors" : ""));
+  });
+  Learner learner{std::move(model), settings, device, group};
+
+  const std::string vocabulary_json = io::json_strings(corpus.vocabulary().symbols) + "\n";
+  nn::Metadata fixed = run_settings.fixed;
+  fixed["the checksum of vocab.json"] = Checksum{}.add(vocabulary_json).hex();
+  const int64_t steps_done = learner.restore(checkpoints, fixed);
+  if (steps_done > flags.steps) {
+    fail<InputError>("--steps is {}, but {} has already done {}. Use at least that many.", flags.steps,
+                     flags.out, steps_done);
+  }
+
+  progress.say(group.describe());
+  describe_run(settings, corpus, learner.model(), progress);
+  if (has_checkpoint) progress.say(text("Resuming from the checkpoint of step {}", steps_done));
+  on_first_rank(group, [&] {
+    io::replace_file(flags.out + "/vocab.json", vocabulary_json);
+    io::replace_file(flags.out + "/config.json", settings.to_json(corpus.digest()));
+    io::replace_file(flags.out + "/summary.txt", model_summary(learner.model().module()));
+  });
+  return run_training_loop({settings, group, device, corpus, windows, learner, checkpoints, fixed, progress},
+                           steps_done, has_checkpoint);
+}
+
+}  // namespace
+
+Outcome run_training(const TrainConfig& config, const dist::Group& group, std::ostream& log) {
+  Settings settings{config};
+  try {
+    return set_up_and_train(settings, group, log);
+  } catch (const Interrupted&) {
+    if (group.rank() == 0) log << "Stopped while reading the data. Run it again with --resume." << std::endl;
+    return Outcome::Stopped;
+  }
+}
+
+}  // namespace lockstep::train

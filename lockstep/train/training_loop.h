@@ -1,0 +1,26 @@
+#pragma once
+
+#include "lockstep/train/jobs.h"
+#include "lockstep/train/learner.h"
+#include "lockstep/train/progress.h"
+
+namespace lockstep::train {
+
+/// A run that is ready for its next step.
+struct PreparedRun {
+  const Settings& settings;
+  const dist::Group& group;
+  Device device;
+  const Corpus& corpus;
+  const Windows& windows;
+  Learner& learner;
+  Checkpoints& checkpoints;
+  const nn::Metadata& fixed_settings;
+  Progress& progress;
+};
+
+/// Steps, validates and saves, until the last step or a request to stop. `is_saved` says whether `steps_done`
+/// has a checkpoint.
+Outcome run_training_loop(const PreparedRun& run, int64_t steps_done, bool is_saved);
+
+}  // namespace lockstep::train
