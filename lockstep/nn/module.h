@@ -33,8 +33,8 @@ inline void eval(ModuleRef module) { train(module, false); }
 void zero_grad(ModuleRef module);
 
 namespace detail {
-/// Gives `copy`, a fresh copy of a module, memory of its own, on `device` if there is one.
-void rebind_to_clones(ModuleRef copy, std::optional<Device> device);
+/// Gives `copy`, a fresh copy of a module, memory of its own.
+void rebind_to_clones(ModuleRef copy);
 void rebind_to_substitutes(ModuleRef copy, const NamedTensors& substitutes);
 }  // namespace detail
 
@@ -42,7 +42,7 @@ void rebind_to_substitutes(ModuleRef copy, const NamedTensors& substitutes);
 template <Module M>
 M clone(const M& module) {
   M copy = module;
-  detail::rebind_to_clones(copy, std::nullopt);
+  detail::rebind_to_clones(copy);
   return copy;
 }
 

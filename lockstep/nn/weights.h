@@ -17,7 +17,9 @@ struct Weight {
   std::shared_ptr<GradCell> cell;
 
   /// The values, one-dimensional and in storage order like the cell's gradient, with no history.
+  /// They are a copy if the parameter has gaps, so after writing to them, call store().
   Tensor flat() const;
+  void store(const Tensor& flat) const;
 };
 
 /// The distinct weights among some parameters, as optimizers, clipping and DDP see them.
@@ -30,6 +32,8 @@ class WeightSet {
   void check_current(const char* op) const;
   /// Throws if a DistributedDataParallel has yet to reduce one of the gradients.
   void check_reduced(const char* op) const;
+  /// Throws if another parameter group has any of this one's memory.
+  void check_apart_from(const char* op, const WeightSet& other) const;
 
   size_t size() const { return weights_.size(); }
   const Weight& operator[](size_t i) const { return weights_[i]; }
@@ -40,14 +44,12 @@ class WeightSet {
   struct Member {
     size_t weight;
     uint32_t rebinds;
-    Layout layout;
   };
-
-  void check_overlaps(const char* op) const;
 
   NamedTensors parameters_;
   std::vector<Member> members_;
   std::vector<Weight> weights_;
+  std::vector<std::pair<size_t, size_t>> overlaps_;
 };
 
 }  // namespace lockstep::nn

@@ -45,7 +45,6 @@ class Optimizer {
 
  private:
   friend class Sharding;
-  friend struct WeightUpdate;
   struct State;
 
   virtual void update(WeightUpdate& weight) const = 0;

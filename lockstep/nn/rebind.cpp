@@ -1,0 +1,79 @@
+// clone, substitute and replicate are one primitive: copy the module, then rebind the copy's slots.
+#include "lockstep/nn/rebind.h"
+
+#include <algorithm>
+
+#include "lockstep/core/sparse.h"
+#include "lockstep/core/tensor_impl.h"
+#include "lockstep/kernels/check.h"
+#include "lockstep/nn/module.h"
+#include "lockstep/nn/slot_identity.h"
+
+namespace lockstep::nn::detail {
+
+std::shared_ptr<Storage> copy_of_storage(const Tensor& tensor, Device device) {
+  if (tensor.is_sparse()) return TensorImpl::of(copy_of_sparse(tensor, device, tensor.dtype())).storage;
+  const Storage& original = *TensorImpl::of(tensor).storage;
+  auto copy = std::make_shared<Storage>(device, original.dtype(), original.numel());
+  kernels::copy_bytes(device, copy->data(), original.device(), original.data(), original.bytes());
+  return copy;
+}
+
+void rebind_slots(const Inventory& copy, const StorageMap& storages,
+                  const std::function<void(const Tensor&, const Tensor&)>& attach) {
+  std::map<std::shared_ptr<TensorImpl>, Tensor> replacements;
+  for (const Inventory::Part& part : copy.parts) {
+    Tensor& held = *part.slot;
+    const std::shared_ptr<TensorImpl> original = TensorImpl::shared(held);
+    Tensor& fresh = replacements[original];
+    if (!fresh.defined()) {
+      fresh = TensorImpl::make(storages.at(original->storage.get()), original->layout);
+      if (part.is_parameter) {
+        mark_as_parameter(fresh);
+        attach(fresh, held);
+      }
+    }
+    held = fresh;
+  }
+  copy.arrange();
+}
+
+void rebind_to_clones(ModuleRef copy) {
+  const Inventory inventory = Inventory::of_copy("clone", copy);
+  StorageMap storages;
+  for (const Inventory::Part& part : inventory.parts) {
+    std::shared_ptr<Storage>& storage = storages[TensorImpl::of(*part.slot).storage.get()];
+    if (!storage) storage = copy_of_storage(*part.slot, part.slot->device());
+  }
+  rebind_slots(inventory, storages, [](const Tensor& fresh, const Tensor& original) {
+    fresh.requires_grad_(original.requires_grad());
+  });
+}
+
+void rebind_to_substitutes(ModuleRef copy, const NamedTensors& substitutes) {
+  const Inventory inventory = Inventory::of_copy("substitute", copy);
+  NamedTensors originals;
+  for (const Inventory::Part& part : inventory.parts) originals.add(part.name, *part.slot);
+
+  // A substitute replaces a tied weight under all of its names.
+  std::map<const TensorImpl*, const NamedTensors::Entry*> chosen;
+  for (const NamedTensors::Entry& entry : substitutes) {
+    const auto& [name, substitute] = entry;
+    const Tensor& original = originals.at(name);
+    LOCKSTEP_CHECK(substitute.sizes() == original.sizes(),
+                   "substitute: \"{}\" has sizes {}, and its replacement {}.", name, original.sizes(),
+                   substitute.sizes());
+    const NamedTensors::Entry& first = *chosen.emplace(&TensorImpl::of(original), &entry).first->second;
+    LOCKSTEP_CHECK(first.second.is_same(substitute),
+                   "substitute: \"{}\" and \"{}\" are tied, but have different replacements.", first.first,
+                   name);
+  }
+  for (const Inventory::Part& part : inventory.parts) {
+    const auto found = chosen.find(&TensorImpl::of(*part.slot));
+    if (found == chosen.end()) continue;
+    static_cast<Tensor&>(*part.slot) = found->second->second;
+    SlotIdentity::declare_tie(*part.slot);
+  }
+}
+
+}  // namespace lockstep::nn::detail

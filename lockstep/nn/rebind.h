@@ -1,0 +1,22 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "lockstep/core/storage.h"
+#include "lockstep/nn/inventory.h"
+
+namespace lockstep::nn::detail {
+
+/// For each Storage of a module, the one that its copy will use.
+using StorageMap = std::map<const Storage*, std::shared_ptr<Storage>>;
+
+/// A new Storage on `device` with the same elements.
+std::shared_ptr<Storage> copy_of_storage(const Tensor& tensor, Device device);
+
+/// Points the slots of a module's copy at new tensors over `storages`, keeping ties and aliases. `attach` is
+/// given each new parameter and its original, to set up its gradient.
+void rebind_slots(const Inventory& copy, const StorageMap& storages,
+                  const std::function<void(const Tensor& fresh, const Tensor& original)>& attach);
+
+}  // namespace lockstep::nn::detail

@@ -1,0 +1,109 @@
+#include "lockstep/nn/weights.h"
+
+#include <map>
+
+#include "lockstep/core/layout.h"
+#include "lockstep/core/op_support.h"
+#include "lockstep/nn/slot_identity.h"
+
+namespace lockstep::nn {
+namespace {
+
+Tensor view_in_storage_order(const Tensor& parameter) {
+  const TensorImpl& impl = TensorImpl::of(parameter);
+  return TensorImpl::make(impl.storage, in_storage_order(impl.layout));
+}
+
+bool weights_overlap(const Weight& a, const Weight& b) {
+  return a.parameter.is_alias_of(b.parameter) &&
+         share_an_address(TensorImpl::of(a.parameter).layout, TensorImpl::of(b.parameter).layout);
+}
+
+void check_not_both_trained(const char* op, const Weight& a, const Weight& b) {
+  LOCKSTEP_CHECK(
+      !a.parameter.requires_grad() || !b.parameter.requires_grad(),
+      "{}: \"{}\" and \"{}\" overlap in memory without being one weight, so some elements would be updated "
+      "twice. Make them parameters over exactly the same memory or over disjoint parts, or freeze one.",
+      op, a.name, b.name);
+}
+
+}  // namespace
+
+Tensor Weight::flat() const {
+  const Tensor ordered = view_in_storage_order(parameter);
+  if (ordered.is_contiguous()) return ordered;
+  return TensorImpl::make(TensorImpl::of(ordered.clone()).storage, {{ordered.numel()}, {1}, 0});
+}
+
+void Weight::store(const Tensor& flat) const {
+  if (flat.is_alias_of(parameter)) return;
+  const Tensor ordered = view_in_storage_order(parameter);
+  ordered.copy_(flat.view(ordered.sizes()));
+}
+
+WeightSet::WeightSet(const char* op, const NamedTensors& parameters) : parameters_(parameters) {
+  std::map<const GradCell*, size_t> by_cell;
+  std::map<const Storage*, std::vector<size_t>> by_storage;
+  for (const auto& [name, parameter] : parameters) {
+    const TensorImpl& impl = TensorImpl::of(parameter);
+    LOCKSTEP_CHECK(parameter.is_leaf(), "{}: \"{}\" is not a leaf, so it has no gradient of its own.", op,
+                   name);
+    LOCKSTEP_CHECK(!parameter.is_sparse() && !may_overlap_itself(parameter.sizes(), parameter.strides()),
+                   "{}: \"{}\" is sparse, or its elements share memory. Hold it as a Buffer.", op, name);
+    std::shared_ptr<GradCell> cell = GradCell::of(parameter);
+    const auto [found, is_new] = by_cell.emplace(cell.get(), size());
+    members_.push_back({found->second, impl.rebinds});
+    if (!is_new) continue;
+    weights_.push_back({name, parameter, std::move(cell)});
+    std::vector<size_t>& neighbours = by_storage[impl.storage.get()];
+    for (const size_t other : neighbours) {
+      if (weights_overlap(weights_[other], weights_.back())) overlaps_.emplace_back(other, found->second);
+    }
+    neighbours.push_back(found->second);
+  }
+  check_current(op);
+}
+
+void WeightSet::check_current(const char* op) const {
+  const auto refuse_replaced = [op](const std::string& name) {
+    fail(
+        "{}: the parameter \"{}\" was replaced or destroyed after it was handed over, so its successor would "
+        "never be "
+        "trained. Build the optimizer and DDP again, or copy_ new values into the parameter.",
+        op, name);
+  };
+  if (const std::string* name = SlotIdentity::find_replaced(parameters_)) refuse_replaced(*name);
+  const Member* member = members_.data();
+  for (const auto& [name, parameter] : parameters_) {
+    if (TensorImpl::of(parameter).rebinds != member->rebinds) refuse_replaced(name);
+    const Weight& weight = weights_[member++->weight];
+    LOCKSTEP_CHECK(
+        parameter.requires_grad() == weight.parameter.requires_grad(),
+        "{}: \"{}\" and \"{}\" are one weight, but only one of them is frozen. Freeze both or neither.", op,
+        weight.name, name);
+  }
+  for (const auto& [a, b] : overlaps_) check_not_both_trained(op, weights_[a], weights_[b]);
+}
+
+void WeightSet::check_reduced(const char* op) const {
+  for (const Weight& weight : weights_) {
+    LOCKSTEP_CHECK(
+        !weight.cell->unreduced || weight.cell->reducer.expired(),
+        "{}: the gradient of \"{}\" has not been reduced across ranks, so the replicas would drift apart. "
+        "Call ddp.backward(loss, weight) in place of loss.backward(), and after ddp.accumulate().",
+        op, weight.name);
+  }
+}
+
+void WeightSet::check_apart_from(const char* op, const WeightSet& other) const {
+  for (const Weight& theirs : other) {
+    for (const Weight& ours : weights_) {
+      LOCKSTEP_CHECK(
+          ours.cell != theirs.cell && !weights_overlap(ours, theirs),
+          "{}: \"{}\" and \"{}\" share memory, but are in different parameter groups. Put them in one.", op,
+          theirs.name, ours.name);
+    }
+  }
+}
+
+}  // namespace lockstep::nn
