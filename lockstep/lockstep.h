@@ -28,6 +28,7 @@
 #include "lockstep/dist/ddp.h"
 #include "lockstep/dist/group.h"
 #include "lockstep/dist/mean.h"
+#include "lockstep/dist/replicate.h"
 #include "lockstep/dist/shard.h"
 #include "lockstep/kernels/threads.h"
 #include "lockstep/nn/activation.h"
