@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "lockstep/nn/embedding.h"
 #include "lockstep/nn/module.h"
 
 namespace lockstep::nn {
@@ -78,9 +79,10 @@ class RNNBase {
   /// `x` is [time, batch, input], or [batch, time, input] if batch_first, or [time, input] for one sample,
   /// whose state then has no batch dimension either.
   RNNOutput operator()(const Tensor& x, const RNNCallOptions& options = {}) const;
-  /// The same as a call on embedding(ids, table). With more ids than rows it is faster, because the first
-  /// layer then multiplies each row of the table once.
-  RNNOutput from_embedding(const Tensor& table, const Tensor& ids, const RNNCallOptions& options = {}) const;
+  /// The same as a call on `embedding(ids)`. It is faster when ids repeat, because the first layer then
+  /// multiplies each distinct row once.
+  RNNOutput from_embedding(const Embedding& embedding, const Tensor& ids,
+                           const RNNCallOptions& options = {}) const;
 
   /// Whether every layer's weights lie together, as its device's kernels want them.
   bool is_flat() const;

@@ -53,7 +53,7 @@ struct RecurrentNet {
 
     const bool drops = dropout.training && dropout.p > 0;
     const nn::RNNOutput result =
-        drops ? rnn(dropout(embedding(ids)), call) : rnn.from_embedding(embedding.weight, ids, call);
+        drops ? rnn(dropout(embedding(ids)), call) : rnn.from_embedding(embedding, ids, call);
 
     state[0] = result.state.h.detach().transpose(0, 1);
     if (state.size() > 1) state[1] = result.state.c.detach().transpose(0, 1);

@@ -19,7 +19,8 @@ struct CrossEntropyOptions {
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntropyOptions& options = {});
 
 /// The cross-entropy of linear(x, weight, bias), for x [..., in] and int64 classes `target` [...].
-/// It is faster than the two apart, and never holds all of the logits. `bias` may be undefined.
+/// With many classes it is faster than the two apart, and holds only a few rows of logits. `bias` may be
+/// undefined.
 Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& target,
                             const CrossEntropyOptions& options = {});
 

@@ -1,0 +1,139 @@
+#include "lockstep/kernels/cpu/gemm.h"
+
+#include <oneapi/dnnl/dnnl.h>
+
+#include <algorithm>
+#include <type_traits>
+
+#include "lockstep/kernels/check.h"
+#include "lockstep/kernels/cpu/packed_gemm.h"
+#include "lockstep/kernels/cpu/parallel.h"
+#include "lockstep/kernels/progress.h"
+
+namespace lockstep::kernels::cpu {
+namespace {
+
+/// Fewer multiply-adds than this are not worth waking a thread for.
+constexpr int64_t kGemmWorkPerThread = 1 << 19;
+
+template <class T>
+struct GemmProblem {
+  int64_t m, n, k;
+  MatrixView<T> a, b;
+  T* c;
+  int64_t c_stride;
+  GemmOptions<T> options;
+
+  GemmProblem part(int64_t row, int64_t row_end, int64_t column, int64_t column_end) const {
+    return {std::min(m, row_end) - row,
+            std::min(n, column_end) - column,
+            k,
+            a.from(row, 0),
+            b.from(0, column),
+            c + row * c_stride + column,
+            c_stride,
+            {options.alpha, options.accumulate, options.bias ? options.bias + column : nullptr}};
+  }
+
+  /// Gives c everything but the product.
+  void start_from_bias() const {
+    for (int64_t i = 0; i < m; ++i) {
+      T* row = c + i * c_stride;
+      for (int64_t j = 0; j < n; ++j) {
+        row[j] = (options.accumulate ? row[j] : 0) + (options.bias ? options.bias[j] : 0);
+      }
+    }
+  }
+};
+
+/// BLAS's leading dimension, or 0 where it has none because rows or columns overlap.
+int64_t leading_dimension(MatrixView<float> matrix, int64_t rows, int64_t columns) {
+  if (matrix.column_stride != 1) return leading_dimension(matrix.t(), columns, rows);
+  return rows == 1 ? columns : matrix.row_stride >= columns ? matrix.row_stride : 0;
+}
+
+/// oneDNN has kernels that pack nothing for a matrix times a few vectors, and kernels for older CPUs.
+bool suits_onednn(const GemmProblem<float>& p) {
+  const bool thin = std::min(p.m, p.n) <= 4 && p.m * p.n * p.k >= 1 << 14;
+  return (thin || tile_kernels<float>().lanes == 1) && leading_dimension(p.a, p.m, p.k) > 0 &&
+         leading_dimension(p.b, p.k, p.n) > 0;
+}
+
+/// Its sums depend on the shape of a call, so the blocks here depend on nothing but the problem's.
+void gemm_by_onednn(const GemmProblem<float>& whole) {
+  constexpr int64_t kSide = 256;
+  const int64_t across = ceil_div(whole.n, kSide);
+  const int64_t block_work = std::min(whole.m, kSide) * std::min(whole.n, kSide) * whole.k;
+  const auto blocks = [&](int64_t first, int64_t last) {
+    const SingleThreaded alone;
+    const FlushDenormals flush;
+    for (int64_t block = first; block < last; ++block) {
+      const int64_t row = block / across * kSide, column = block % across * kSide;
+      const GemmProblem<float> p = whole.part(row, row + kSide, column, column + kSide);
+      if (p.options.bias != nullptr) p.start_from_bias();
+      const float beta = p.options.accumulate || p.options.bias != nullptr ? 1 : 0;
+      const dnnl_status_t status =
+          dnnl_sgemm(p.a.column_stride == 1 ? 'N' : 'T', p.b.column_stride == 1 ? 'N' : 'T', p.m, p.n, p.k,
+                     p.options.alpha, p.a.data, leading_dimension(p.a, p.m, p.k), p.b.data,
+                     leading_dimension(p.b, p.k, p.n), beta, p.c, p.m == 1 ? p.n : p.c_stride);
+      LOCKSTEP_CHECK(status == dnnl_success,
+                     "matmul: oneDNN failed with status {} on [{}, {}] times [{}, {}].",
+                     static_cast<int>(status), p.m, p.k, p.k, p.n);
+      make_progress();
+    }
+  };
+  parallel_for(ceil_div(whole.m, kSide) * across, ceil_div(kGemmWorkPerThread / 8, block_work), blocks);
+}
+
+/// Gives each thread one rectangle of c, as near to square as can be, since it must read both of its sides.
+template <class T>
+void gemm_by_tiles(const GemmProblem<T>& whole) {
+  const TileKernels<T>& kernels = tile_kernels<T>();
+  const int64_t strips = ceil_div(whole.m, kernels.rows), vectors = ceil_div(whole.n, kernels.lanes);
+  const int64_t threads =
+      std::clamp<int64_t>(whole.m * whole.n * whole.k / kGemmWorkPerThread, 1, available_threads());
+  const auto cost = [&](int64_t down) {
+    // Fetching an element of either operand takes about as long as this many multiply-adds.
+    constexpr int64_t kFetch = 32;
+    const int64_t rows = ceil_div(strips, down) * kernels.rows;
+    const int64_t columns = ceil_div(vectors, threads / down) * kernels.lanes;
+    return rows * columns + kFetch * (rows + columns);
+  };
+  int64_t down = 1;
+  for (int64_t candidate = 2; candidate <= std::min(threads, strips); ++candidate) {
+    if (cost(candidate) <= cost(down)) down = candidate;
+  }
+  const int64_t across = std::min(threads / down, vectors);
+
+  parallel_for(down * across, 1, [&](int64_t first, int64_t last) {
+    const FlushDenormals flush;
+    for (int64_t share = first; share < last; ++share) {
+      const int64_t i = share / across, j = share % across;
+      const GemmProblem<T> p =
+          whole.part(strips * i / down * kernels.rows, strips * (i + 1) / down * kernels.rows,
+                     vectors * j / across * kernels.lanes, vectors * (j + 1) / across * kernels.lanes);
+      pack_and_multiply(p.m, p.n, p.k, p.a, p.b, p.c, p.c_stride, p.options);
+    }
+  });
+}
+
+}  // namespace
+
+template <class T>
+void gemm(int64_t m, int64_t n, int64_t k, MatrixView<T> a, MatrixView<T> b, T* c, int64_t c_stride,
+          const GemmOptions<T>& options) {
+  if (m == 0 || n == 0) return;
+  const GemmProblem<T> problem{m, n, k, a, b, c, c_stride, options};
+  if (k == 0) return problem.start_from_bias();
+  if constexpr (std::is_same_v<T, float>) {
+    if (suits_onednn(problem)) return gemm_by_onednn(problem);
+  }
+  gemm_by_tiles(problem);
+}
+
+template void gemm(int64_t, int64_t, int64_t, MatrixView<float>, MatrixView<float>, float*, int64_t,
+                   const GemmOptions<float>&);
+template void gemm(int64_t, int64_t, int64_t, MatrixView<double>, MatrixView<double>, double*, int64_t,
+                   const GemmOptions<double>&);
+
+}  // namespace lockstep::kernels::cpu

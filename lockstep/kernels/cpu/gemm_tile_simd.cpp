@@ -1,0 +1,230 @@
+#include "lockstep/kernels/cpu/gemm_tile.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "lockstep/kernels/cpu/simd_targets.h"
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "lockstep/kernels/cpu/gemm_tile_simd.cpp"
+#include <hwy/foreach_target.h>
+
+#include "lockstep/kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+// The sums, one row of b and one element of a must fit in the registers, of which there are 32 or 16.
+#if HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64
+#ifndef XR
+#define XR 8
+#define XV 3
+#endif
+constexpr int kTileRows = XR, kTileVectors = XV;
+#elif HWY_TARGET == HWY_AVX2
+constexpr int kTileRows = 6, kTileVectors = 2;
+#else
+constexpr int kTileRows = 2, kTileVectors = 4;
+#endif
+#ifndef XP
+#define XP 0
+#endif
+#ifndef XU
+#define XU 1
+#endif
+
+template <class T, int Rows, int Vectors>
+void multiply_tile(Tile<T>& tile) {
+  constexpr int64_t kStep = kLanes<T>;
+  Vec<T> sums[Rows][Vectors];
+  const T* a_rows[Rows];
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+    a_rows[i] = tile.a.data + i * tile.a.row_stride;
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) sums[i][j] = splat<T>(0);
+  }
+
+  const int64_t a_step = tile.a.column_stride, b_step = tile.b_stride;
+  const T* b = tile.b;
+  int64_t at = 0;
+  for (int64_t done = 0; done < tile.k; done += Lookahead::kInterval) {
+    if (const int64_t row = done / Lookahead::kInterval; row < Rows) {
+      for (int64_t j = 0; j < Vectors * kStep; j += kCacheLine / sizeof(T)) {
+        __builtin_prefetch(tile.c + row * tile.c_stride + j, 1, 2);
+      }
+    }
+    tile.next_a.fetch_some();
+    tile.next_b.fetch_some();
+    tile.next_other.fetch_some();
+    for (int64_t left = std::min(Lookahead::kInterval, tile.k - done); left > 0; --left) {
+      Vec<T> b_row[Vectors];
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) {
+        b_row[j] = load(b + j * kStep);
+        if (XP && j * kStep * sizeof(T) % 64 == 0) __builtin_prefetch(b + XP * Vectors * kStep + j * kStep);
+      }
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows; ++i) {
+        const Vec<T> factor = splat(a_rows[i][at]);
+#pragma GCC unroll 4
+        for (int j = 0; j < Vectors; ++j) sums[i][j] = hn::MulAdd(factor, b_row[j], sums[i][j]);
+      }
+      at += a_step;
+      b += b_step;
+    }
+  }
+
+  const Vec<T> alpha = splat(tile.options.alpha);
+  const bool accumulate = tile.options.accumulate;
+  const int64_t c_stride = tile.c_stride;
+  T* c = tile.c;
+  Vec<T> bias[Vectors];
+#pragma GCC unroll 4
+  for (int j = 0; j < Vectors; ++j) {
+    bias[j] = tile.options.bias ? load(tile.options.bias + j * kStep) : splat<T>(0);
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) {
+      T* out = c + i * c_stride + j * kStep;
+      const Vec<T> value = hn::MulAdd(sums[i][j], alpha, bias[j]);
+      store(accumulate ? hn::Add(value, load(out)) : value, out);
+    }
+  }
+}
+
+#if HWY_TARGET != HWY_SCALAR
+/// A vector whose 16-byte blocks come from addresses `stride` apart.
+template <class D, class T>
+HWY_INLINE hn::Vec<D> load_blocks(D d, const T* from, int64_t stride) {
+  constexpr int64_t kBlocks = hn::MaxLanes(D{}) * sizeof(T) / 16;
+  if constexpr (kBlocks == 1) {
+    return hn::LoadU(d, from);
+  } else {
+    const hn::Half<D> half;
+    return hn::Combine(d, load_blocks(half, from + kBlocks / 2 * stride, stride),
+                       load_blocks(half, from, stride));
+  }
+}
+
+/// Reads 16 bytes from each of a vector's worth of rows, and writes each of their columns as a vector.
+template <class T>
+HWY_INLINE void transpose_block(const T* from, int64_t from_stride, T* to, int64_t to_stride) {
+  const Tag<T> d;
+  const auto rows = [&](int64_t first) HWY_ATTR {
+    return load_blocks(d, from + first * from_stride, 16 / static_cast<int64_t>(sizeof(T)) * from_stride);
+  };
+  if constexpr (sizeof(T) == 8) {
+    const Vec<T> r0 = rows(0), r1 = rows(1);
+    store(hn::InterleaveLower(d, r0, r1), to);
+    store(hn::InterleaveUpper(d, r0, r1), to + to_stride);
+  } else {
+    const Vec<T> r0 = rows(0), r1 = rows(1), r2 = rows(2), r3 = rows(3);
+    const Vec<T> even_low = hn::InterleaveLower(d, r0, r2), even_high = hn::InterleaveUpper(d, r0, r2);
+    const Vec<T> odd_low = hn::InterleaveLower(d, r1, r3), odd_high = hn::InterleaveUpper(d, r1, r3);
+    store(hn::InterleaveLower(d, even_low, odd_low), to);
+    store(hn::InterleaveUpper(d, even_low, odd_low), to + to_stride);
+    store(hn::InterleaveLower(d, even_high, odd_high), to + 2 * to_stride);
+    store(hn::InterleaveUpper(d, even_high, odd_high), to + 3 * to_stride);
+  }
+}
+#endif
+
+template <class T>
+void transpose(int64_t rows, int64_t columns, const T* from, int64_t from_stride, T* to, int64_t to_stride) {
+  for (int64_t row = 0; row < rows; row += kLanes<T>, from += kLanes<T> * from_stride, to += kLanes<T>) {
+    const int64_t count = std::min(kLanes<T>, rows - row);
+    int64_t j = 0;
+#if HWY_TARGET != HWY_SCALAR
+    constexpr int64_t kBlock = 16 / sizeof(T);
+    for (; count == kLanes<T> && j + kBlock <= columns; j += kBlock) {
+      transpose_block(from + j, from_stride, to + j * to_stride, to_stride);
+    }
+#endif
+    for (; j < columns; ++j) {
+      for (int64_t i = 0; i < count; ++i) to[j * to_stride + i] = from[i * from_stride + j];
+    }
+  }
+}
+
+template <class T>
+void pack_panels(int64_t k, int64_t n, MatrixView<T> b, T* panels) {
+  constexpr int64_t kWidth = kTileVectors * kLanes<T>;
+  const auto place = [=](int64_t row, int64_t column) {
+    return panels + (column / kWidth * k + row) * kWidth + column % kWidth;
+  };
+  if (b.column_stride == 1) {
+    const int64_t whole = n / kWidth * kWidth;
+    for (int64_t row = 0; row < k; ++row) {
+      const T* from = b.data + row * b.row_stride;
+      T* to = place(row, 0);
+      for (int64_t j = 0; j < whole; j += kWidth, to += k * kWidth) {
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < kWidth; i += kLanes<T>) store(load(from + j + i), to + i);
+      }
+      for_each_vector<T>(
+          n - whole, [&](int64_t i, auto count) HWY_ATTR { store(load(from + whole + i, count), to + i); });
+    }
+    return;
+  }
+  for (int64_t j = 0; j < n; j += kLanes<T>) {
+    const int64_t count = std::min(kLanes<T>, n - j);
+    for (int64_t row = 0; row < k && count < kLanes<T>; ++row) store(splat<T>(0), place(row, j));
+    transpose(count, k, b.from(0, j).data, b.column_stride, place(0, j), kWidth);
+  }
+}
+
+template <class T>
+void pack_strips(int64_t m, int64_t k, MatrixView<T> a, T* strips) {
+  const int64_t whole = m / kTileRows * kTileRows;
+  for (int64_t column = 0; column < k; ++column) {
+    const T* from = a.data + column * a.column_stride;
+    T* to = strips + column * kTileRows;
+    for (int64_t i = 0; i < whole; i += kTileRows) std::memcpy(to + i * k, from + i, kTileRows * sizeof(T));
+    for (int64_t i = 0; i < kTileRows; ++i) {
+      if (whole + i < m) to[whole * k + i] = from[whole + i];
+    }
+  }
+}
+
+template <class T, int... Index>
+constexpr TileKernels<T> list_kernels(std::integer_sequence<int, Index...> /*tiles*/) {
+  TileKernels<T> kernels{kLanes<T>,      kTileRows,   kTileVectors * kLanes<T>, {}, pack_panels<T>,
+                         pack_strips<T>, transpose<T>};
+  ((kernels.multiply[Index / kTileVectors][Index % kTileVectors] =
+        multiply_tile<T, Index / kTileVectors + 1, Index % kTileVectors + 1>),
+   ...);
+  return kernels;
+}
+
+template <class T>
+constexpr TileKernels<T> kKernels =
+    list_kernels<T>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+
+const TileKernels<float>* float_tiles() { return &kKernels<float>; }
+const TileKernels<double>* double_tiles() { return &kKernels<double>; }
+
+}  // namespace
+}  // namespace lockstep::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::kernels::cpu {
+
+HWY_EXPORT(float_tiles);
+HWY_EXPORT(double_tiles);
+
+template <>
+const TileKernels<float>& tile_kernels() {
+  return *HWY_DYNAMIC_DISPATCH(float_tiles)();
+}
+
+template <>
+const TileKernels<double>& tile_kernels() {
+  return *HWY_DYNAMIC_DISPATCH(double_tiles)();
+}
+
+}  // namespace lockstep::kernels::cpu
+#endif
