@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "lockstep/kernels/error.h"
 #include "lockstep/nn/json.h"
 #include "lockstep/train/byte_source.h"
 
