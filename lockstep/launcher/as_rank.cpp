@@ -3,11 +3,34 @@
 #include <unistd.h>
 
 #include <iostream>
+#include <set>
+#include <thread>
 
 #include "lockstep/kernels/check.h"
+#include "lockstep/launcher/commands.h"
 #include "lockstep/launcher/process.h"
 
 namespace lockstep::launcher {
+namespace {
+
+// A loss that turns NaN or a full disk fails every rank at once, and is worth one line.
+int report_failure(const dist::Group& failed, const std::string& message) {
+  std::cout.flush();
+  dist::Work all_failed = failed.barrier_async();
+  for (const Clock::time_point deadline = seconds_from_now(1); !all_failed.is_completed();) {
+    if (Clock::now() > deadline) failed.abort("failed: " + message);
+    std::this_thread::sleep_for(std::chrono::milliseconds{1});
+  }
+  std::set<std::string> said;
+  for (const std::string& each : failed.all_gather_strings(message)) {
+    const std::string without_rank = each.substr(0, each.rfind(" [rank "));
+    if (failed.rank() == 0 && said.insert(without_rank).second) say("fatal: " + each);
+  }
+  failed.barrier();
+  return kFailed;
+}
+
+}  // namespace
 
 bool is_rank() { return environment("OMPI_COMM_WORLD_RANK") || environment("PMIX_RANK"); }
 
@@ -38,14 +61,14 @@ int run_as_rank(const LaunchOptions& options, const std::function<int(const dist
   export_launch_options(options);
 
   const dist::Group world = dist::init();
+  const dist::Group failed = world.split(0);  // The others may be in the middle of any collective of `world`.
   try {
     return work(world);
   } catch (const InputError&) {
     throw;
   } catch (const std::exception& error) {
     if (world.size() == 1) throw;
-    std::cout.flush();
-    world.abort(error.what());
+    return report_failure(failed, error.what());
   }
 }
 
