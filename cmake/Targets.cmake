@@ -2,6 +2,8 @@
 function(lockstep_configure target)
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+  # A project that fetches this one may have no build type, and should still train at full speed.
+  target_compile_options(${target} PRIVATE $<$<CONFIG:>:-O2>)
   if(LOCKSTEP_SANITIZE)
     target_compile_options(${target} PRIVATE
       -fsanitize=${LOCKSTEP_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)

@@ -1,0 +1,24 @@
+# Everything that building and testing Lockstep needs, with no root. See docs/install.md.
+name: lockstep
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - c-compiler
+  - cxx-compiler
+  - cmake >=3.25
+  - make
+  - ninja
+  - openmpi >=4.1
+  - onednn * omp*
+  - libhwy
+  - libboost-devel >=1.81
+  - fmt
+  - xxhash
+  - libutf8proc
+  - zlib
+  # For the tests.
+  - gtest
+  - gmock
+  - rapidcheck
+  - python >=3.11
