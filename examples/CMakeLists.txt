@@ -16,3 +16,10 @@ function(lockstep_example_test name ranks)
     $<TARGET_FILE:lockstep_command> run -n ${ranks} -- $<TARGET_FILE:example_${name}> ${ARGN})
   set_tests_properties(example_${name} PROPERTIES TIMEOUT 300 PROCESSORS ${ranks})
 endfunction()
+
+target_link_libraries(example_surrogate PRIVATE MPI::MPI_CXX)
+
+lockstep_example_test(minimal_trainer 3)
+lockstep_example_test(surrogate 3)
+lockstep_example_test(tagger 3)
+lockstep_example_test(weight_dropped_words 2)
