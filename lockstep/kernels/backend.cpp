@@ -23,6 +23,11 @@ RnnLayout Backend::rnn_layout(const RnnSpec& spec) const {
   return layout;
 }
 
+int64_t Backend::rnn_reserve_bytes(int /*device*/, const RnnInputs& inputs, int64_t steps,
+                                   int64_t batch) const {
+  return kernels::rnn_reserve_bytes(inputs.spec, steps, batch);
+}
+
 void Backend::add_erased(const char* key_name, ErasedKernel kernel) {
   const size_t index = Dispatcher::key_index(key_name);
   if (kernels_.size() <= index) kernels_.resize(index + 1);

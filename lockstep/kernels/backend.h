@@ -80,6 +80,8 @@ class Backend {
 
   /// Where a recurrent layer's weights sit in its flat block. The default is PyTorch's order.
   virtual RnnLayout rnn_layout(const RnnSpec& spec) const;
+  /// The size of RnnForward's reserve. The default suits the CPU's kernels.
+  virtual int64_t rnn_reserve_bytes(int device, const RnnInputs& inputs, int64_t steps, int64_t batch) const;
 
   /// Supplies the kernel for `Key`. Call it before the back end is registered.
   template <class Key>

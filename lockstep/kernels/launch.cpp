@@ -67,10 +67,14 @@ size_t Dispatcher::key_index(const char* name) {
   return indices->emplace(name, indices->size()).first->second;
 }
 
+bool Dispatcher::has_kernel(const Backend& backend, size_t key_index) {
+  return key_index < backend.kernels_.size() && backend.kernels_[key_index];
+}
+
 void Dispatcher::run(Device device, size_t key_index, const void* key, const KernelCall& call) {
   Backend& backend = device.backend();
   const Stream stream{device.index()};
-  if (key_index < backend.kernels_.size() && backend.kernels_[key_index]) {
+  if (has_kernel(backend, key_index)) {
     backend.kernels_[key_index](stream, key);
   } else if (!backend.run(stream, call)) {
     LOCKSTEP_CHECK(fallbacks_allowed,

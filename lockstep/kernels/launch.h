@@ -12,6 +12,8 @@ class Dispatcher {
  public:
   /// A small number that stands for a key's name in every back end's table.
   static size_t key_index(const char* name);
+  /// Whether add_kernel() has been called for the key.
+  static bool has_kernel(const Backend& backend, size_t key_index);
   /// Queues the back end's kernel, or else runs the CPU's on copies of the operands.
   static void run(Device device, size_t key_index, const void* key, const KernelCall& call);
 };

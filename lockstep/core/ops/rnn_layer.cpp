@@ -56,7 +56,9 @@ class RnnLaunch {
   const RnnLayerCall& call() const { return call_; }
 
   Tensor new_reserve() const {
-    return empty({kernels::rnn_reserve_bytes(call_.spec, steps_, batch_)}, {DType::UInt8, block_.device()});
+    const Device device = block_.device();
+    return empty({device.backend().rnn_reserve_bytes(device.index(), inputs(), steps_, batch_)},
+                 {DType::UInt8, device});
   }
 
   RnnLayerResult forward(const Tensor& reserve) const {

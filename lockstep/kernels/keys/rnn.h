@@ -59,7 +59,7 @@ struct RnnForward {
   RnnInputs in;
   Array y;       ///< A sequence of directions * output_size.
   Array hn, cn;  ///< The final states. Only an LSTM has cn.
-  /// rnn_reserve_bytes() of uint8, for whatever RnnBackward will need; absent if that will not be called.
+  /// Backend::rnn_reserve_bytes() of uint8, for RnnBackward; absent if that will not be called.
   Array reserve;
 
   void run_on_cpu() const;
