@@ -30,6 +30,7 @@
 #include "lockstep/dist/mean.h"
 #include "lockstep/dist/replicate.h"
 #include "lockstep/dist/shard.h"
+#include "lockstep/dist/sync_batch_norm.h"
 #include "lockstep/kernels/threads.h"
 #include "lockstep/nn/activation.h"
 #include "lockstep/nn/attention.h"

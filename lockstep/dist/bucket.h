@@ -1,0 +1,61 @@
+#pragma once
+
+#include "lockstep/dist/exchange.h"
+#include "lockstep/nn/weights.h"
+
+namespace lockstep::dist {
+
+/// Gradients that are reduced together: one large one in its own memory, or copies of several small ones.
+class Bucket {
+ public:
+  /// The trainable weights, last first, which is roughly the order in which backward completes them.
+  static std::vector<Bucket> lay_out(const nn::WeightSet& weights);
+
+  const std::vector<size_t>& members() const { return members_; }
+  DType dtype() const { return dtype_; }
+  int64_t numel() const { return numel_; }
+
+  /// Takes the members' dense gradients out of their cells as a new partial sum, to be scaled by
+  /// `coefficient`. Then merges the last two partial sums `merges` times.
+  void collect(const nn::WeightSet& weights, double coefficient, int merges);
+  bool has_gradients() const;
+
+  /// Completes `reduction` with this rank's partial sums, their coefficients divided by `divisor`, and with
+  /// memory for the result. It launches no kernel.
+  void supply(AllReduce& reduction, double divisor);
+  /// Gives each member for which `used[weight]` is not 0 its part of the result.
+  void deliver(const nn::WeightSet& weights, const double* used);
+  void clear();
+
+ private:
+  struct Partial {
+    Tensor values;  ///< On the host. Undefined for zeros.
+    double coefficient;
+
+    const std::byte* data() const;
+  };
+
+  Tensor take_gradients(const nn::WeightSet& weights) const;
+  void merge_last_two();
+
+  std::vector<size_t> members_;
+  DType dtype_ = DType::Float32;
+  int64_t numel_ = 0;
+  std::vector<Partial> partials_;
+  Tensor result_;
+};
+
+/// One weight's sparse gradients, which are gathered instead of reduced.
+class SparseGradients {
+ public:
+  /// Takes the gradient if it is a list of the weight's rows, and makes any other sparse one dense.
+  void collect(const nn::Weight& weight, double coefficient);
+  bool empty() const { return parts_.empty(); }
+  /// A collective. Adds every rank's rows, in rank order, to the weight's gradient.
+  void deliver(const nn::Weight& weight, const Group& group, double total_weight) const;
+
+ private:
+  std::vector<std::pair<Tensor, double>> parts_;
+};
+
+}  // namespace lockstep::dist

@@ -1,0 +1,297 @@
+#include <algorithm>
+#include <cstring>
+
+#include "lockstep/core/factories.h"
+#include "lockstep/dist/communicator.h"
+#include "lockstep/dist/exchange.h"
+#include "lockstep/dist/staging.h"
+#include "lockstep/kernels/check.h"
+
+namespace lockstep::dist {
+namespace {
+
+int64_t bytes_in(const Tensor& tensor) { return tensor.numel() * size_of(tensor.dtype()); }
+
+std::string describe_operand(const char* op, const Tensor& tensor) {
+  LOCKSTEP_CHECK(tensor.defined(), "{}: the tensor is undefined.", op);
+  LOCKSTEP_CHECK(!tensor.is_sparse(), "{}: the tensor is sparse. Call to_dense() first.", op);
+  return text("{} {}", tensor.dtype(), tensor.sizes());
+}
+
+std::string describe_reduction(const char* op, const Tensor& tensor, ReduceOp reduce_op) {
+  constexpr const char* kNames[] = {"sum", "avg", "product", "min", "max"};
+  const std::string operand = describe_operand(op, tensor);
+  LOCKSTEP_CHECK(reduce_op != ReduceOp::Avg || is_floating(tensor.dtype()),
+                 "{}: an average needs a floating dtype, but the tensor is {}. Convert it, or take the sum.",
+                 op, operand);
+  return text("{}, {}", operand, kNames[static_cast<int>(reduce_op)]);
+}
+
+Combination combination_for(ReduceOp op, DType dtype, int ranks) {
+  if (op == ReduceOp::Avg) return {ReduceOp::Sum, static_cast<double>(ranks)};
+  if (dtype != DType::Bool) return {op};
+  return {op == ReduceOp::Sum || op == ReduceOp::Max ? ReduceOp::Max : ReduceOp::Min};
+}
+
+void check_group_has(const char* op, const char* role, int rank, int size) {
+  LOCKSTEP_CHECK(rank >= 0 && rank < size, "{}: the {} is {}, but the group's ranks are 0 to {}.", op, role,
+                 rank, size - 1);
+}
+
+void check_one_part_per_rank(const char* op, const Tensor& whole, const Tensor& part, int ranks) {
+  const std::string given = describe_operand(op, whole);
+  Shape stacked = part.sizes(), joined = part.sizes();
+  if (!joined.empty()) joined[0] *= ranks;
+  if (stacked.size() < Shape::kMaxDims) stacked.insert(0, ranks);
+  LOCKSTEP_CHECK(whole.dtype() == part.dtype() && whole.numel() == part.numel() * ranks &&
+                     (whole.sizes() == stacked || whole.sizes() == joined),
+                 "{}: {} ranks with {} each make {} {}, but the other tensor is {}.", op, ranks,
+                 describe_operand(op, part), part.dtype(), stacked, given);
+}
+
+std::vector<int64_t> equal_bounds(int ranks, int64_t each) {
+  std::vector<int64_t> bounds(ranks + 1);
+  for (int rank = 0; rank <= ranks; ++rank) bounds[rank] = rank * each;
+  return bounds;
+}
+
+using PostChunk = std::function<void(int64_t offset, int bytes, Requests& requests)>;
+
+void then_in_chunks(const Communicator& communicator, Operation& operation, int64_t bytes,
+                    const PostChunk& post) {
+  const int64_t limit = communicator.settings().max_message_bytes;
+  for (int64_t offset = 0; offset < bytes && communicator.size() > 1; offset += limit) {
+    operation.then([post, offset, length = static_cast<int>(std::min(limit, bytes - offset))] {
+      auto requests = std::make_unique<Requests>();
+      post(offset, length, *requests);
+      return requests;
+    });
+  }
+}
+
+void post_send(Communicator& communicator, const std::byte* data, int bytes, int peer, int tag,
+               Requests& requests) {
+  check_mpi(MPI_Isend(data, bytes, MPI_BYTE, peer, tag, communicator.comm(), requests.add()), "MPI_Isend");
+  communicator.count_message(bytes);
+}
+
+void post_receive(const Communicator& communicator, std::byte* data, int bytes, int peer, int tag,
+                  Requests& requests) {
+  check_mpi(MPI_Irecv(data, bytes, MPI_BYTE, peer, tag, communicator.comm(), requests.add()), "MPI_Irecv");
+}
+
+std::shared_ptr<Operation> point_to_point(const char* op, const Group& group, const Tensor& tensor, int peer,
+                                          int tag) {
+  check_group_has(op, "peer", peer, group.size());
+  LOCKSTEP_CHECK(peer != group.rank(), "{}: the peer is {}, which is this rank. Use copy_().", op, peer);
+  LOCKSTEP_CHECK(tag >= 0 && tag <= 9999, "{}: the tag is {}, but must be from 0 to 9999.", op, tag);
+  return std::make_shared<Operation>(op, text("{}, tag {}", describe_operand(op, tensor), tag));
+}
+
+// Rank i gets the elements from bounds[i] to bounds[i + 1].
+void then_reduce_to_owners(Communicator& communicator, Operation& operation, DType dtype, ReduceOp op,
+                           const std::byte* in, std::byte* out, std::vector<int64_t> bounds) {
+  const Combination how = combination_for(op, dtype, communicator.size());
+  const int64_t origin = bounds[communicator.rank()];
+  const ExchangePlan plan{.team = communicator.everyone(),
+                          .bounds = std::move(bounds),
+                          .encoding = encoding_for(dtype),
+                          .terms = Term::in_order(communicator.size()),
+                          .sources = {Source{in}},
+                          .op = how.op,
+                          .divisor = how.divisor,
+                          .out = out,
+                          .out_origin = origin,
+                          .spread = false};
+  operation.then([&communicator, plan] { return start_exchange(communicator, plan); });
+}
+
+// Rank i has lengths[i] bytes.
+std::string join_strings(const char* op, const Group& group, const std::string& arguments,
+                         const std::string& mine, std::vector<int64_t>& lengths) {
+  Communicator& communicator = Communicator::of(group);
+  lengths.assign(group.size(), 0);
+  lengths[group.rank()] = std::ssize(mine);
+  std::string joined;
+  const auto operation = std::make_shared<Operation>(op, arguments);
+  operation->then([&] {
+    std::vector<int64_t> bounds{0};
+    for (const int64_t length : lengths) bounds.push_back(bounds.back() + length);
+    joined.resize(bounds.back());
+    mine.copy(joined.data() + bounds[group.rank()], mine.size());
+    return spread_bytes(communicator, reinterpret_cast<std::byte*>(joined.data()), std::move(bounds))();
+  });
+  auto* counts = reinterpret_cast<std::byte*>(lengths.data());
+  all_reduce_next(communicator, *operation, {{DType::Int64}, group.size(), {Source{counts}}, counts});
+  communicator.start(operation).wait();
+  return joined;
+}
+
+}  // namespace
+
+Work Group::all_reduce_async(const Tensor& tensor, ReduceOp op) const {
+  auto operation = std::make_shared<Operation>("all_reduce", describe_reduction("all_reduce", tensor, op));
+  if (size() == 1) return {};
+  std::byte* data = stage_output(*operation, tensor, reduced_as(tensor.dtype()), Access::Update);
+  const Combination how = combination_for(op, tensor.dtype(), size());
+  all_reduce_next(*communicator_, *operation,
+                  {encoding_for(tensor.dtype()), tensor.numel(), {Source{data}}, data, how.op, how.divisor});
+  return communicator_->start(std::move(operation));
+}
+
+Work Group::reduce_async(const Tensor& tensor, int root, ReduceOp op) const {
+  check_group_has("reduce", "root", root, size());
+  auto operation = std::make_shared<Operation>(
+      "reduce", text("{}, root {}", describe_reduction("reduce", tensor, op), root));
+  if (size() == 1) return {};
+  const DType dtype = reduced_as(tensor.dtype());
+  std::byte* out = rank() == root ? stage_output(*operation, tensor, dtype, Access::Update) : nullptr;
+  const std::byte* in = rank() == root ? out : stage_input(*operation, tensor, dtype);
+  std::vector<int64_t> bounds(size() + 1, tensor.numel());
+  std::fill_n(bounds.begin(), root + 1, 0);
+  then_reduce_to_owners(*communicator_, *operation, tensor.dtype(), op, in, out, std::move(bounds));
+  return communicator_->start(std::move(operation));
+}
+
+Work Group::reduce_scatter_async(const Tensor& output, const Tensor& input, ReduceOp op) const {
+  const char* name = "reduce_scatter";
+  auto operation = std::make_shared<Operation>(name, describe_reduction(name, output, op));
+  check_one_part_per_rank(name, input, output, size());
+  const DType dtype = reduced_as(input.dtype());
+  const std::byte* in = stage_input(*operation, input, dtype, output);
+  std::byte* out = stage_output(*operation, output, dtype, Access::Write);
+  then_reduce_to_owners(*communicator_, *operation, input.dtype(), op, in, out,
+                        equal_bounds(size(), output.numel()));
+  return communicator_->start(std::move(operation));
+}
+
+Work Group::broadcast_async(const Tensor& tensor, int root) const {
+  check_group_has("broadcast", "root", root, size());
+  auto operation = std::make_shared<Operation>(
+      "broadcast", text("{}, root {}", describe_operand("broadcast", tensor), root));
+  if (size() == 1) return {};
+  std::byte* data = rank() == root ? operation->hold(on_host(tensor, tensor.dtype()))
+                                   : stage_output(*operation, tensor, tensor.dtype(), Access::Write);
+  Communicator& communicator = *communicator_;
+  then_in_chunks(communicator, *operation, bytes_in(tensor),
+                 [&communicator, data, root](int64_t offset, int bytes, Requests& requests) {
+                   check_mpi(
+                       MPI_Ibcast(data + offset, bytes, MPI_BYTE, root, communicator.comm(), requests.add()),
+                       "MPI_Ibcast");
+                   if (communicator.rank() == root) communicator.count_message(bytes);
+                 });
+  return communicator.start(std::move(operation));
+}
+
+Work Group::all_gather_async(const Tensor& output, const Tensor& input) const {
+  auto operation = std::make_shared<Operation>("all_gather", describe_operand("all_gather", input));
+  check_one_part_per_rank("all_gather", output, input, size());
+  const int64_t each = bytes_in(input);
+  const std::byte* in = stage_input(*operation, input, input.dtype());
+  std::byte* out = stage_output(*operation, output, output.dtype(), Access::Write);
+  operation->then([in, mine = out + rank() * each, each] {
+    std::memmove(mine, in, each);
+    return nullptr;
+  });
+  operation->then(spread_bytes(*communicator_, out, equal_bounds(size(), each)));
+  return communicator_->start(std::move(operation));
+}
+
+Work Group::all_to_all_async(const Tensor& output, const Tensor& input) const {
+  const char* name = "all_to_all";
+  auto operation = std::make_shared<Operation>(name, describe_operand(name, input));
+  LOCKSTEP_CHECK(describe_operand(name, output) == operation->arguments,
+                 "all_to_all: the input is {}, but the output is {}.", operation->arguments,
+                 describe_operand(name, output));
+  LOCKSTEP_CHECK(input.dim() > 0 && input.size(0) % size() == 0,
+                 "all_to_all: the first dimension of {} must divide among {} ranks.", input.sizes(), size());
+  const int64_t each = bytes_in(input) / size();
+  const std::byte* in = stage_input(*operation, input, input.dtype(), output);
+  std::byte* out = stage_output(*operation, output, output.dtype(), Access::Write);
+  operation->then([in, out, own = rank() * each, each] {
+    std::memcpy(out + own, in + own, each);
+    return nullptr;
+  });
+  Communicator& communicator = *communicator_;
+  then_in_chunks(communicator, *operation, each,
+                 [&communicator, in, out, each](int64_t offset, int bytes, Requests& requests) {
+                   constexpr int kTag = Communicator::kAllToAllTag;
+                   for (int step = 1; step < communicator.size(); ++step) {
+                     const int peer = (communicator.rank() + step) % communicator.size();
+                     post_receive(communicator, out + peer * each + offset, bytes, peer, kTag, requests);
+                     post_send(communicator, in + peer * each + offset, bytes, peer, kTag, requests);
+                   }
+                 });
+  return communicator.start(std::move(operation));
+}
+
+// The check is the barrier.
+Work Group::barrier_async() const { return communicator_->start(std::make_shared<Operation>("barrier", "")); }
+
+Work Group::send_async(const Tensor& tensor, int peer, int tag) const {
+  std::shared_ptr<Operation> operation = point_to_point("send", *this, tensor, peer, tag);
+  const std::byte* data = stage_input(*operation, tensor, tensor.dtype());
+  Communicator& communicator = *communicator_;
+  then_in_chunks(communicator, *operation, bytes_in(tensor),
+                 [&communicator, data, peer, tag](int64_t offset, int bytes, Requests& requests) {
+                   post_send(communicator, data + offset, bytes, peer, Communicator::data_tag(tag), requests);
+                 });
+  return communicator.start_transfer(std::move(operation), true, peer, tag);
+}
+
+Work Group::recv_async(const Tensor& tensor, int peer, int tag) const {
+  std::shared_ptr<Operation> operation = point_to_point("recv", *this, tensor, peer, tag);
+  std::byte* data = stage_output(*operation, tensor, tensor.dtype(), Access::Write);
+  Communicator& communicator = *communicator_;
+  then_in_chunks(communicator, *operation, bytes_in(tensor),
+                 [&communicator, data, peer, tag](int64_t offset, int bytes, Requests& requests) {
+                   post_receive(communicator, data + offset, bytes, peer, Communicator::data_tag(tag),
+                                requests);
+                 });
+  return communicator.start_transfer(std::move(operation), false, peer, tag);
+}
+
+void Group::all_reduce(const Tensor& tensor, ReduceOp op) const { all_reduce_async(tensor, op).wait(); }
+void Group::reduce(const Tensor& tensor, int root, ReduceOp op) const {
+  reduce_async(tensor, root, op).wait();
+}
+void Group::broadcast(const Tensor& tensor, int root) const { broadcast_async(tensor, root).wait(); }
+void Group::all_gather(const Tensor& output, const Tensor& input) const {
+  all_gather_async(output, input).wait();
+}
+void Group::all_to_all(const Tensor& output, const Tensor& input) const {
+  all_to_all_async(output, input).wait();
+}
+void Group::barrier() const { barrier_async().wait(); }
+void Group::send(const Tensor& tensor, int peer, int tag) const { send_async(tensor, peer, tag).wait(); }
+void Group::recv(const Tensor& tensor, int peer, int tag) const { recv_async(tensor, peer, tag).wait(); }
+
+void Group::reduce_scatter(const Tensor& output, const Tensor& input, ReduceOp op) const {
+  reduce_scatter_async(output, input, op).wait();
+}
+
+double Group::all_reduce_number(double value, ReduceOp op) const {
+  all_reduce(from_blob(&value, {}, {.dtype = DType::Float64}), op);
+  return value;
+}
+
+std::string Group::broadcast_string(const std::string& value, int root) const {
+  check_group_has("broadcast_string", "root", root, size());
+  std::vector<int64_t> lengths;
+  return join_strings("broadcast_string", *this, text("root {}", root), rank() == root ? value : "", lengths);
+}
+
+std::vector<std::string> Group::all_gather_strings(const std::string& value) const {
+  std::vector<int64_t> lengths;
+  const std::string joined = join_strings("all_gather_strings", *this, "", value, lengths);
+  std::vector<std::string> values;
+  values.reserve(size());
+  size_t start = 0;
+  for (const int64_t length : lengths) {
+    values.push_back(joined.substr(start, length));
+    start += length;
+  }
+  return values;
+}
+
+}  // namespace lockstep::dist

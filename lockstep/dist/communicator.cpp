@@ -1,0 +1,219 @@
+#include "lockstep/dist/communicator.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "lockstep/dist/job.h"
+#include "lockstep/kernels/check.h"
+
+namespace lockstep::dist {
+namespace {
+
+using CallText = std::array<char, 256>;
+
+CallText call_text(const std::string& call) {
+  CallText fixed{};
+  call.copy(fixed.data(), fixed.size() - 1);
+  return fixed;
+}
+
+constexpr int64_t kNoHash = std::numeric_limits<int64_t>::min();
+
+}  // namespace
+
+Communicator::Communicator(Participant self) : roster_{std::move(self)} { find_hosts(); }
+
+Communicator::Communicator(MPI_Comm comm, std::shared_ptr<RollCall> roll_call, std::vector<int> members,
+                           Settings settings)
+    : comm_(comm),
+      roll_call_(std::move(roll_call)),
+      members_(std::move(members)),
+      settings_(std::move(settings)) {
+  MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
+  MPI_Comm_rank(comm_, &rank_);
+  roster_.reserve(members_.size());
+  for (const int member : members_) roster_.push_back(roll_call_->roster()[member]);
+  find_hosts();
+  if (settings_.shared_memory) rings_ = SharedRings::connect(comm_, neighbours());
+}
+
+void Communicator::find_hosts() {
+  std::vector<std::string> names;
+  names.reserve(roster_.size());
+  for (const Participant& participant : roster_) names.push_back(participant.host);
+  ranks_by_host_ = group_equal(names);
+  while (names[ranks_by_host_[host_][0]] != names[rank_]) ++host_;
+  local_ranks_.assign(roster_.size(), -1);
+  for (int i = 0; i < std::ssize(neighbours()); ++i) local_ranks_[neighbours()[i]] = i;
+  everyone_.resize(roster_.size());
+  std::iota(everyone_.begin(), everyone_.end(), 0);
+}
+
+Group Communicator::open(const std::shared_ptr<Communicator>& communicator) {
+  if (communicator->size() == 1) return Group{communicator};
+  Job::get().add(communicator);
+  return Group{std::shared_ptr<Communicator>{communicator.get(), [communicator](Communicator*) {
+                                               const auto lock = Job::get().lock();
+                                               if (communicator->comm() == MPI_COMM_NULL) return;
+                                               communicator->leave();
+                                               if (Job::get().may_call_mpi()) Job::get().advance();
+                                             }}};
+}
+
+void Communicator::check_usable(const char* op) const {
+  LOCKSTEP_CHECK(!farewell_, "{}: MPI has been finalised, so this group can no longer communicate.", op);
+  Job::get().check_thread(op);
+}
+
+void Communicator::enqueue(const std::shared_ptr<Operation>& operation, const QueueKey& key) {
+  operation->communicator = this;
+  operation->queue = &queues_[key];
+  operation->queue->operations.push_back(operation);
+}
+
+Work Communicator::start(std::shared_ptr<Operation> operation) {
+  if (size() == 1) {
+    while (operation->advance() != Progress::Done) {
+      LOCKSTEP_CHECK(operation->failure.empty(), "{}: {}", operation->name, operation->failure);
+    }
+    operation->conclude();
+    return {};
+  }
+  const auto lock = Job::get().lock();
+  check_usable(operation->name);
+  operation->next([this, &started = *operation] { return begin_check(started); });
+  enqueue(operation, kCollectives);
+  Job::get().advance();
+  return Work{std::move(operation)};
+}
+
+const std::shared_ptr<Operation>& Communicator::leave() {
+  if (farewell_) return farewell_;
+  farewell_ = std::make_shared<Operation>("exit", "");
+  farewell_->is_farewell = true;
+  farewell_->then([this] { return begin_check(*farewell_); });
+  enqueue(farewell_, kCollectives);
+  return farewell_;
+}
+
+std::unique_ptr<Transfer> Communicator::begin_check(Operation& operation) {
+  if (const auto earlier = std::exchange(operation.prerequisite, nullptr);
+      earlier && !earlier->refusal().empty()) {
+    operation.refuse(earlier->refusal());
+    return nullptr;
+  }
+  if (!operation.is_farewell) operation.number = ++collectives_;
+  const auto hash = static_cast<int64_t>(
+      XXH3_64bits_withSeed(operation.arguments.data(), operation.arguments.size(),
+                           XXH3_64bits(operation.name, std::char_traits<char>::length(operation.name))));
+  my_check_ =
+      operation.is_farewell ? Check{kNoHash, kNoHash, rank_, 0} : Check{hash, ~hash, -1, operation.flag};
+  auto requests = std::make_unique<Requests>();
+  check_mpi(MPI_Iallreduce(&my_check_, &check_, 4, MPI_INT64_T, MPI_MAX, comm_, requests->add()),
+            "MPI_Iallreduce");
+  count_message(sizeof(Check));
+  operation.next([this, &operation] { return end_check(operation); });
+  return requests;
+}
+
+std::unique_ptr<Transfer> Communicator::end_check(Operation& operation) {
+  if (check_.leaver >= 0) {
+    const bool all_left = check_.hash == kNoHash && check_.inverse == kNoHash;
+    if (!all_left) operation.leaver = static_cast<int>(check_.leaver);
+    return nullptr;
+  }
+  if (check_.inverse != ~check_.hash) return explain_disagreement(operation);
+  operation.checked = true;
+  operation.flag = check_.flag != 0;
+  return nullptr;
+}
+
+std::unique_ptr<Transfer> Communicator::explain_disagreement(Operation& operation) {
+  const auto texts = std::make_shared<std::vector<CallText>>(size());
+  (*texts)[rank_] = call_text(operation.call());
+  auto requests = std::make_unique<Requests>();
+  check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, texts->data(), sizeof(CallText), MPI_BYTE, comm_,
+                           requests->add()),
+            "MPI_Iallgather");
+  operation.next([this, &operation, texts] {
+    std::vector<std::string> calls;
+    calls.reserve(texts->size());
+    for (const CallText& call : *texts) calls.emplace_back(call.data());
+    std::string message = operation.label() + ": the ranks disagree";
+    const std::vector<std::vector<int>> camps = group_equal(calls);
+    for (size_t i = 0; i < std::min<size_t>(camps.size(), 4); ++i) {
+      message +=
+          text("{} {} called {}", i == 0 ? ":" : ";", name_ranks(roster_, camps[i]), calls[camps[i][0]]);
+    }
+    operation.refuse(message + ". Every rank must make the same calls in the same order.");
+    return nullptr;
+  });
+  return requests;
+}
+
+Work Communicator::start_transfer(std::shared_ptr<Operation> operation, bool sending, int peer, int tag) {
+  const auto lock = Job::get().lock();
+  check_usable(operation->name);
+  operation->peer = peer;
+  struct Ends {
+    CallText mine, theirs;
+  };
+  const auto ends = std::make_shared<Ends>(Ends{call_text(operation->arguments), {}});
+  operation->next([this, &started = *operation, ends, sending, peer] {
+    started.checked = ends->mine == ends->theirs;
+    if (started.checked) return nullptr;
+    const auto end_of = [&](bool mine) {
+      return std::pair{roster_[mine ? rank_ : peer].world_rank,
+                       std::string{(mine ? ends->mine : ends->theirs).data()}};
+    };
+    const auto [sender, sent] = end_of(sending);
+    const auto [receiver, expected] = end_of(!sending);
+    started.refuse(text("{}: the ranks disagree: rank {} called send({}); rank {} called recv({}).",
+                        started.name, sender, sent, receiver, expected));
+    return nullptr;
+  });
+  operation->next([this, ends, sending, peer, tag] {
+    const int senders_tag = data_tag(tag) + 1, receivers_tag = data_tag(tag) + 2;
+    auto requests = std::make_unique<Requests>();
+    check_mpi(MPI_Irecv(&ends->theirs, sizeof(CallText), MPI_BYTE, peer,
+                        sending ? receivers_tag : senders_tag, comm_, requests->add()),
+              "MPI_Irecv");
+    check_mpi(MPI_Isend(&ends->mine, sizeof(CallText), MPI_BYTE, peer, sending ? senders_tag : receivers_tag,
+                        comm_, requests->add()),
+              "MPI_Isend");
+    count_message(sizeof(CallText));
+    return requests;
+  });
+  enqueue(operation, {peer, tag, sending});
+  Job::get().advance();
+  return Work{std::move(operation)};
+}
+
+bool Communicator::advance() noexcept {
+  bool moved = false;
+  for (auto entry = queues_.begin(); entry != queues_.end();) {
+    OperationQueue& queue = entry->second;
+    while (!queue.operations.empty()) {
+      const Progress progress = queue.operations.front()->advance();
+      if (progress == Progress::None) break;
+      moved = true;
+      queue.stalled_seconds = 0;
+      queue.counted_at.reset();
+      if (progress == Progress::Some) break;
+      queue.operations.pop_front();
+    }
+    entry = queue.operations.empty() ? queues_.erase(entry) : std::next(entry);
+  }
+  return moved;
+}
+
+void Communicator::close() {
+  MPI_Comm_free(&comm_);
+  rings_.reset();
+  if (roll_call_.use_count() == 1) roll_call_->close();
+  roll_call_.reset();
+}
+
+}  // namespace lockstep::dist

@@ -1,0 +1,152 @@
+#include <sched.h>
+
+#include <algorithm>
+#include <bitset>
+#include <cstdlib>
+
+#include "lockstep/dist/environment.h"
+#include "lockstep/dist/job.h"
+#include "lockstep/dist/mpi.h"
+#include "lockstep/dist/placement.h"
+#include "lockstep/kernels/check.h"
+#include "lockstep/kernels/threads.h"
+
+namespace lockstep::dist {
+namespace {
+
+enum class CorePolicy : uint8_t { Leave, SetThreads, SetThreadsAndBind };
+
+const char* process_environment(const char* name) { return std::getenv(name); }
+
+// A Participant of fixed size.
+struct Introduction {
+  int world_rank, threads;
+  std::array<char, 256> host;
+  std::bitset<CPU_SETSIZE> cores;
+};
+
+Roster gather_roster(MPI_Comm comm, const Participant& self) {
+  Introduction mine{self.world_rank, self.threads, {}, {}};
+  self.host.copy(mine.host.data(), mine.host.size() - 1);
+  for (const int core : self.cores) mine.cores.set(core);
+  int size = 0;
+  MPI_Comm_size(comm, &size);
+  std::vector<Introduction> all(size);
+  check_mpi(MPI_Allgather(&mine, sizeof mine, MPI_BYTE, all.data(), sizeof mine, MPI_BYTE, comm),
+            "MPI_Allgather");
+
+  Roster roster;
+  roster.reserve(size);
+  for (const Introduction& one : all) {
+    roster.push_back({one.world_rank, one.host.data(), one.threads});
+    for (int core = 0; core < CPU_SETSIZE; ++core) {
+      if (one.cores[core]) roster.back().cores.push_back(core);
+    }
+  }
+  return roster;
+}
+
+// Returns this rank as it then is.
+Participant take_cores(const Roster& roster, int rank, CorePolicy policy) {
+  Participant self = roster[rank];
+  const std::vector<int> ordered = in_hardware_order(self.cores);
+  std::vector<std::vector<int>> allowed;
+  int local_rank = 0;
+  for (int other = 0; other < std::ssize(roster); ++other) {
+    if (roster[other].host != self.host) continue;
+    if (other < rank) ++local_rank;
+    allowed.push_back(roster[other].cores == self.cores ? ordered : roster[other].cores);
+  }
+  const Placement placement =
+      plan_placement(allowed, local_rank,
+                     policy == CorePolicy::Leave ? self.threads : requested_threads(process_environment));
+  Job::get().set_crowded(placement.crowded);
+  if (policy != CorePolicy::Leave) set_num_threads(self.threads = placement.threads);
+  if (policy == CorePolicy::SetThreadsAndBind && placement.cores.size() < self.cores.size()) {
+    bind_to(placement.cores);
+    self.cores = allowed_cores();
+  }
+  return self;
+}
+
+Group join_alone(CorePolicy policy) {
+  const Roster roster{{0, host_name(), get_num_threads(), allowed_cores()}};
+  return Communicator::open(std::make_shared<Communicator>(take_cores(roster, 0, policy)));
+}
+
+Group join_ranks(const char* op, MPI_Comm comm, const Settings& settings, CorePolicy policy) {
+  const auto lock = Job::get().lock();
+  Job::get().attach();
+  Job::get().check_thread(op);
+  int rank = 0, size = 0, world_rank = 0;
+  MPI_Comm_rank(comm, &rank);
+  MPI_Comm_size(comm, &size);
+  MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);
+  if (size == 1) return join_alone(policy);
+
+  const SetupDeadline deadline{op, settings.timeout};
+  MPI_Comm for_data = MPI_COMM_NULL, for_roll_calls = MPI_COMM_NULL;
+  check_mpi(MPI_Comm_dup(comm, &for_data), "MPI_Comm_dup");
+  check_mpi(MPI_Comm_dup(comm, &for_roll_calls), "MPI_Comm_dup");
+  MPI_Comm_set_errhandler(for_roll_calls, MPI_ERRORS_RETURN);
+
+  const Participant self{world_rank, settings.host.empty() ? host_name() : settings.host, get_num_threads(),
+                         allowed_cores()};
+  Roster roster = gather_roster(for_data, take_cores(gather_roster(for_data, self), rank, policy));
+  std::vector<int> members(size);
+  for (int i = 0; i < size; ++i) members[i] = i;
+  auto roll_call = std::make_shared<RollCall>(for_roll_calls, rank, std::move(roster));
+  return Communicator::open(
+      std::make_shared<Communicator>(for_data, std::move(roll_call), std::move(members), settings));
+}
+
+Group join_world(const GroupOptions& options) {
+  const Settings settings{.timeout = timeout_seconds(options.timeout, process_environment)};
+  const CorePolicy policy = options.set_threads ? CorePolicy::SetThreadsAndBind : CorePolicy::Leave;
+  int started = 0, ended = 0, size = 1;
+  MPI_Initialized(&started);
+  MPI_Finalized(&ended);
+  LOCKSTEP_CHECK(ended == 0, "init: MPI has been finalised, and cannot be started again.");
+  if (started == 0 && was_launched(process_environment)) {
+    const SetupDeadline deadline{"init", settings.timeout};
+    int provided = 0;
+    check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided), "MPI_Init_thread");
+    Job::get().finalize_at_exit();
+    started = 1;
+  }
+  if (started != 0) MPI_Comm_size(MPI_COMM_WORLD, &size);
+  if (size == 1) check_single_task(process_environment);
+  return started != 0 ? join_ranks("init", MPI_COMM_WORLD, settings, policy) : join_alone(policy);
+}
+
+}  // namespace
+
+Group init(const GroupOptions& options) {
+  // Never destroyed: the ranks leave this group in MPI_Finalize, which knows the exit code.
+  static const Group& world = *new Group{join_world(options)};
+  return world;
+}
+
+Group adopt(MPI_Comm comm, const GroupOptions& options) {
+  int started = 0, ended = 0, is_inter = 0;
+  MPI_Initialized(&started);
+  MPI_Finalized(&ended);
+  LOCKSTEP_CHECK(started != 0 && ended == 0,
+                 "adopt: MPI is not running. Call MPI_Init_thread first, or dist::init.");
+  LOCKSTEP_CHECK(comm != MPI_COMM_NULL,
+                 "adopt: the communicator is MPI_COMM_NULL. Call it only on its members.");
+  MPI_Comm_test_inter(comm, &is_inter);
+  LOCKSTEP_CHECK(is_inter == 0,
+                 "adopt: this is an intercommunicator. Join its sides with MPI_Intercomm_merge.");
+  int world_size = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &world_size);
+  if (world_size == 1) check_single_task(process_environment);
+  return join_ranks("adopt", comm, {.timeout = timeout_seconds(options.timeout, process_environment)},
+                    options.set_threads ? CorePolicy::SetThreads : CorePolicy::Leave);
+}
+
+Group adopt_with(MPI_Comm comm, const Settings& settings) {
+  return join_ranks("adopt", comm, settings, CorePolicy::Leave);
+}
+
+}  // namespace lockstep::dist

@@ -1,0 +1,284 @@
+#include "lockstep/dist/job.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
+
+#include "lockstep/kernels/check.h"
+
+namespace lockstep::dist {
+namespace {
+
+constexpr double kRollCallSeconds = 2;
+
+void print_fatal(const std::string& message) {
+  std::cout.flush();
+  std::fputs(text("lockstep: fatal: {}\n", message).c_str(), stderr);
+  std::fflush(nullptr);
+}
+
+bool mpi_is_running() {
+  int started = 0, ended = 0;
+  MPI_Initialized(&started);
+  MPI_Finalized(&ended);
+  return started != 0 && ended == 0;
+}
+
+[[noreturn]] void end_the_job(bool may_call_mpi) {
+  if (may_call_mpi && mpi_is_running()) {
+    // MPI_Abort can hang when a link is down.
+    std::thread{[] {
+      std::this_thread::sleep_for(std::chrono::seconds{3});
+      std::_Exit(1);
+    }}.detach();
+    MPI_Abort(MPI_COMM_WORLD, 1);
+  }
+  std::_Exit(1);
+}
+
+[[noreturn]] void abort_on_terminate() {
+  std::string event = "called std::terminate.";
+  try {
+    if (std::current_exception()) throw;
+  } catch (const std::exception& error) {
+    event = text("threw an uncaught exception: {}", error.what());
+  } catch (...) {
+    event = "threw an uncaught exception.";
+  }
+  Job::get().abort(event);
+}
+
+}  // namespace
+
+std::string host_name() {
+  char name[256] = "";
+  gethostname(name, sizeof name - 1);
+  return name;
+}
+
+Job& Job::get() {
+  // Never destroyed, since groups in static variables and MPI_Finalize may come after any destructor.
+  static Job& job = *new Job;
+  return job;
+}
+
+void Job::attach() {
+  if (std::exchange(attached_, true)) return;
+  int level = 0, world_rank = 0, world_size = 0;
+  MPI_Query_thread(&level);
+  main_thread_only_ = level < MPI_THREAD_SERIALIZED;
+  MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &world_size);
+  if (world_size == 1) return;
+
+  detail::set_error_origin(text("rank {}", world_rank));
+  // A program's own handler stays.
+  if (std::get_terminate() == __gnu_cxx::__verbose_terminate_handler) std::set_terminate(abort_on_terminate);
+  // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF, while all of MPI still works.
+  const auto on_finalize = [](MPI_Comm, int, void*, void*) {
+    get().leave_all();
+    return MPI_SUCCESS;
+  };
+  int key = 0;
+  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key, nullptr);
+  MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
+  MPI_Comm_free_keyval(&key);
+}
+
+void Job::finalize_at_exit() {
+  static const pid_t owner = getpid();
+  on_exit(
+      [](int status, void*) {
+        if (getpid() != owner || !mpi_is_running()) return;
+        // Once MPI is finalised, mpirun may kill this rank for another's exit code.
+        std::cout.flush();
+        std::fflush(nullptr);
+        get().exit_status_ = status;
+        MPI_Finalize();
+      },
+      nullptr);
+}
+
+bool Job::may_call_mpi() const {
+  int is_main = 1;
+  if (main_thread_only_) MPI_Is_thread_main(&is_main);
+  return is_main != 0;
+}
+
+void Job::check_thread(const char* op) const {
+  LOCKSTEP_CHECK(
+      may_call_mpi(),
+      "{}: only the thread that started MPI may communicate. Call it there, or ask MPI_Init_thread for "
+      "MPI_THREAD_SERIALIZED.",
+      op);
+}
+
+void Job::add(std::shared_ptr<Communicator> communicator) {
+  const auto held = lock();
+  communicators_.push_back(std::move(communicator));
+}
+
+bool Job::advance() noexcept {
+  bool moved = false;
+  for (const auto& communicator : communicators_) moved = communicator->advance() || moved;
+  if (!moved) return false;
+  std::erase_if(communicators_, [](const auto& communicator) {
+    if (!communicator->is_deserted()) return false;
+    communicator->close();
+    return true;
+  });
+  return true;
+}
+
+void Job::poll() noexcept {
+  const std::unique_lock held{mutex_, std::try_to_lock};
+  if (!held || seconds_between(last_poll_, Clock::now()) < 100e-6) return;
+  advance();
+  last_poll_ = Clock::now();
+}
+
+void Job::wait(const Operation& operation) {
+  auto last_move = Clock::now();
+  for (auto held = lock(); !operation.done; held.lock()) {
+    check_thread(operation.name);
+    if (advance()) last_move = Clock::now();
+    if (operation.done) return;
+    // A rank that ends well waits as long as it takes, since another may have work to finish alone.
+    watch(operation, !operation.is_farewell || exit_status_.value_or(0) != 0);
+    held.unlock();
+    pause(seconds_between(last_move, Clock::now()));
+  }
+}
+
+bool Job::test(const Operation& operation) {
+  const auto held = lock();
+  if (operation.done) return true;
+  check_thread(operation.name);
+  advance();
+  // A receive may be tested now and then for hours, but a collective that is tested in a loop is waited for.
+  if (!operation.done) watch(operation, operation.peer < 0);
+  return operation.done;
+}
+
+// Sleeping for a small part of the time waited so far bounds the delay that it adds to that part.
+void Job::pause(double idle_seconds) const {
+  if (!crowded_ && idle_seconds < 50e-6) return;
+  if (idle_seconds < (crowded_ ? 100e-6 : 2e-3)) return std::this_thread::yield();
+  std::this_thread::sleep_for(std::chrono::duration<double>{std::min(idle_seconds / 32, 1e-3)});
+}
+
+void Job::watch(const Operation& operation, bool has_deadline) {
+  OperationQueue& queue = *operation.queue;
+  const auto now = Clock::now();
+  // A long gap means that this process was suspended, and probably the others with it.
+  queue.stalled_seconds += std::min(seconds_between(queue.counted_at.value_or(now), now), 1.0);
+  queue.counted_at = now;
+  if (queue.stalled_seconds < 0.01 || seconds_between(last_answer_, now) < 0.01) return;
+  last_answer_ = now;
+
+  const std::shared_ptr<const Operation> stalled = queue.operations.front();
+  const Communicator& communicator = *stalled->communicator;
+  std::string status = "waiting in " + stalled->label();
+  if (stalled->peer >= 0) status += text(" with rank {}", communicator.roster()[stalled->peer].world_rank);
+  if (!stalled->arguments.empty()) status += text(" ({})", stalled->arguments);
+  if (operation.is_farewell) {
+    status = kLeavingStatus + (exit_status_ ? text(" with exit code {}", *exit_status_) : " in MPI_Finalize");
+  }
+  if (answer_roll_calls(status)) deferred_until_ = now + std::chrono::seconds{4};
+
+  // Lower ranks go first, so that a large job does not hold a roll call from every rank at once.
+  const double turn = 0.1 * std::log2(1 + communicator.roll_call()->rank());
+  const bool is_hopeless = !stalled->failure.empty() || (stalled->leaver >= 0 && !stalled->is_farewell);
+  if (!is_hopeless && !has_deadline) return;
+  const double patience = (is_hopeless ? 0 : communicator.settings().timeout) + turn;
+  if (queue.stalled_seconds >= patience && now >= deferred_until_) call_the_roll(*stalled, status);
+}
+
+std::optional<int> Job::answer_roll_calls(const std::string& status) {
+  std::optional<int> lowest_caller;
+  for (const auto& communicator : communicators_) {
+    RollCall& roll_call = *communicator->roll_call();
+    if (const std::optional<int> caller = roll_call.answer(status)) {
+      const int world_rank = roll_call.roster()[*caller].world_rank;
+      lowest_caller = std::min(lowest_caller.value_or(world_rank), world_rank);
+    }
+  }
+  return lowest_caller;
+}
+
+void Job::call_the_roll(const Operation& stalled, const std::string& status) {
+  const Communicator& communicator = *stalled.communicator;
+  RollCall& roll_call = *communicator.roll_call();
+  const int world_rank = roll_call.roster()[roll_call.rank()].world_rank;
+  const std::optional<Statuses> statuses = roll_call.hold(status, kRollCallSeconds, [&] {
+    if (answer_roll_calls(status).value_or(world_rank) < world_rank) {
+      deferred_until_ = Clock::now() + std::chrono::seconds{4};
+      return false;
+    }
+    // The missing rank may yet come.
+    for (const auto& each : communicators_) each->advance();
+    return !stalled.done && stalled.queue->stalled_seconds > 0;
+  });
+  if (!statuses) return;
+
+  const std::vector<int>& members = communicator.members();
+  print_fatal(report_stall(roll_call.roster(), *statuses, stalled,
+                           stalled.peer >= 0 ? std::vector<int>{members[stalled.peer]} : members,
+                           stalled.leaver >= 0 ? std::optional{members[stalled.leaver]} : std::nullopt,
+                           communicator.settings().timeout));
+  end_the_job(true);
+}
+
+void Job::leave_all() {
+  std::vector<std::shared_ptr<Operation>> farewells;
+  {
+    const auto held = lock();
+    farewells.reserve(communicators_.size());
+    for (const auto& communicator : communicators_) farewells.push_back(communicator->leave());
+  }
+  for (const auto& farewell : farewells) wait(*farewell);
+}
+
+void Job::abort(const std::string& event) {
+  int world_rank = 0;
+  const bool usable = attached_ && mpi_is_running() && may_call_mpi();
+  if (usable) MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);
+  const std::unique_lock held{mutex_, std::try_to_lock};
+  RollCall* roll_call = held && !communicators_.empty() ? communicators_.front()->roll_call().get() : nullptr;
+  if (roll_call != nullptr) world_rank = roll_call->roster()[roll_call->rank()].world_rank;
+  print_fatal(usable || roll_call != nullptr ? text("rank {} ({}) {}", world_rank, host_name(), event)
+                                             : text("the process on {} {}", host_name(), event));
+
+  if (usable && roll_call != nullptr) {
+    const Statuses statuses = roll_call->hold("", 0.5, [] { return true; }).value_or(Statuses{});
+    const std::string others = report_statuses(roll_call->roster(), statuses);
+    if (!others.empty()) print_fatal(others.substr(1));
+  }
+  end_the_job(usable && held);
+}
+
+SetupDeadline::SetupDeadline(const char* op, double timeout)
+    : watcher_([this, op, seconds = std::clamp(timeout, 60.0, 1e9)] {
+        std::unique_lock held{mutex_};
+        if (wake_.wait_for(held, std::chrono::duration<double>{seconds}, [this] { return met_; })) return;
+        print_fatal(
+            text("{}: not every rank has arrived after {:g} s. A rank on {} is waiting. Check that all of "
+                 "them start, and that their hosts can reach one another.",
+                 op, seconds, host_name()));
+        std::_Exit(1);
+      }) {}
+
+SetupDeadline::~SetupDeadline() {
+  {
+    const std::lock_guard held{mutex_};
+    met_ = true;
+  }
+  wake_.notify_one();
+  watcher_.join();
+}
+
+}  // namespace lockstep::dist

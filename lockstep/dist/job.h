@@ -1,0 +1,77 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "lockstep/dist/communicator.h"
+
+namespace lockstep::dist {
+
+/// This process's part in the job: it advances every group's operations, keeps the timeout, and ends the job.
+/// One lock serialises all of Lockstep's MPI calls.
+class Job {
+ public:
+  static Job& get();
+
+  std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock{mutex_}; }
+  /// Called once MPI is running. From then on, MPI_Finalize first waits for the other ranks to leave.
+  void attach();
+  /// Finalises MPI when the process exits.
+  void finalize_at_exit();
+  /// Whether this rank shares its cores, so that waiting should give them up at once.
+  void set_crowded(bool crowded) { crowded_ = crowded; }
+
+  bool may_call_mpi() const;
+  void check_thread(const char* op) const;
+
+  void add(std::shared_ptr<Communicator> communicator);
+  /// Whether anything moved. The caller holds the lock.
+  bool advance() noexcept;
+  /// The same for a ProgressScope: it never waits for the lock, and does nothing if it ran a moment ago.
+  void poll() noexcept;
+  /// Returns when the operation is done, or ends the job.
+  void wait(const Operation& operation);
+  bool test(const Operation& operation);
+
+  /// Prints this rank, what happened to it and what the others are waiting in, and ends the job with exit
+  /// code 1.
+  [[noreturn]] void abort(const std::string& event);
+
+ private:
+  Job() = default;
+
+  void watch(const Operation& operation, bool has_deadline);
+  void call_the_roll(const Operation& stalled, const std::string& status);
+  std::optional<int> answer_roll_calls(const std::string& status);
+  void pause(double idle_seconds) const;
+  void leave_all();
+
+  std::recursive_mutex mutex_;
+  std::vector<std::shared_ptr<Communicator>> communicators_;
+  bool attached_ = false, main_thread_only_ = false, crowded_ = false;
+  std::optional<int> exit_status_;
+  Clock::time_point last_poll_, last_answer_;
+  /// Another rank is holding a roll call, and will report.
+  Clock::time_point deferred_until_;
+};
+
+/// Ends the job if it lives for too long. It guards the blocking MPI calls that set a group up, during which
+/// no roll call is possible.
+class SetupDeadline {
+ public:
+  SetupDeadline(const char* op, double timeout);
+  SetupDeadline(const SetupDeadline&) = delete;
+  SetupDeadline& operator=(const SetupDeadline&) = delete;
+  ~SetupDeadline();
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool met_ = false;
+  std::thread watcher_;
+};
+
+std::string host_name();
+
+}  // namespace lockstep::dist

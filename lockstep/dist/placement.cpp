@@ -1,0 +1,77 @@
+#include "lockstep/dist/placement.h"
+
+#include <omp.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <numeric>
+#include <set>
+#include <thread>
+
+#include "lockstep/dist/group.h"
+#include "lockstep/kernels/check.h"
+
+namespace lockstep::dist {
+
+Placement plan_placement(const std::vector<std::vector<int>>& allowed, int local_rank,
+                         std::optional<int> threads) {
+  const std::vector<int>& cores = allowed[local_rank];
+  const int64_t sharers = std::ranges::count(allowed, cores);
+  const int64_t position = std::count(allowed.begin(), allowed.begin() + local_rank, cores);
+  const int fair_share = static_cast<int>(std::ssize(cores) / sharers);
+  const int count = threads.value_or(std::max(fair_share, 1));
+  if (count > fair_share) return {count, cores, true};
+  const Range part = part_of(std::ssize(cores), sharers, position);
+  return {count, {cores.begin() + part.begin, cores.begin() + part.end}, false};
+}
+
+std::vector<int> allowed_cores() {
+  std::set<int> cores;
+  // With OMP_PROC_BIND or OMP_PLACES, OpenMP has already narrowed this thread's mask to its first place.
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    std::vector<int> ids(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, ids.data());
+    cores.insert(ids.begin(), ids.end());
+  }
+  cpu_set_t mask;
+  if (cores.empty() && sched_getaffinity(0, sizeof mask, &mask) == 0) {
+    for (int core = 0; core < CPU_SETSIZE; ++core) {
+      if (CPU_ISSET(core, &mask)) cores.insert(core);
+    }
+  }
+  if (!cores.empty()) return {cores.begin(), cores.end()};
+  std::vector<int> all(std::clamp<unsigned>(std::thread::hardware_concurrency(), 1, CPU_SETSIZE));
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+std::vector<int> in_hardware_order(std::vector<int> cores) {
+  const auto topology = [](int core, const char* field) {
+    int value = 0;
+    std::ifstream{text("/sys/devices/system/cpu/cpu{}/topology/{}", core, field)} >> value;
+    return value;
+  };
+  std::map<int, std::pair<int, int>> position;
+  for (const int core : cores)
+    position[core] = {topology(core, "physical_package_id"), topology(core, "core_id")};
+  std::ranges::stable_sort(cores, {}, [&](int core) { return position[core]; });
+  return cores;
+}
+
+void bind_to(const std::vector<int>& cores) {
+  if (omp_get_proc_bind() != omp_proc_bind_false) return;
+  cpu_set_t mask;
+  CPU_ZERO(&mask);
+  for (const int core : cores) CPU_SET(core, &mask);
+  // Binding is only for speed, so a refusal is no error.
+  sched_setaffinity(0, sizeof mask, &mask);
+  std::error_code no_proc;
+  for (const auto& task : std::filesystem::directory_iterator{"/proc/self/task", no_proc}) {
+    sched_setaffinity(std::stoi(task.path().filename().string()), sizeof mask, &mask);
+  }
+}
+
+}  // namespace lockstep::dist

@@ -1,0 +1,56 @@
+// Finding out who is missing, point to point and on a communicator of its own, since a stall can come in the
+// middle of a transfer.
+#pragma once
+
+#include <array>
+
+#include "lockstep/dist/operation.h"
+#include "lockstep/dist/roster.h"
+
+namespace lockstep::dist {
+
+/// What each rank is doing, such as "waiting in barrier #3". Empty for one that was silent.
+using Statuses = std::vector<std::string>;
+
+/// The start of the status of a rank that will never arrive.
+inline constexpr const char* kLeavingStatus = "leaving the job";
+
+/// One is shared by a group and all that are split from it.
+class RollCall {
+ public:
+  /// Takes over `comm`.
+  RollCall(MPI_Comm comm, int rank, Roster roster) : comm_(comm), rank_(rank), roster_(std::move(roster)) {}
+
+  int rank() const { return rank_; }
+  const Roster& roster() const { return roster_; }
+
+  /// Replies to the calls that have come. Returns the lowest rank that called, if any did.
+  std::optional<int> answer(const std::string& status);
+  /// Calls everyone, and collects replies until all are in or `seconds` have passed. Gives up, and returns
+  /// nothing, when `carry_on` is false.
+  std::optional<Statuses> hold(const std::string& status, double seconds,
+                               const std::function<bool()>& carry_on);
+  void close();
+
+ private:
+  struct Note {
+    int call;
+    std::array<char, 252> status;
+  };
+
+  void post(int rank, int tag, int call, const std::string& status);
+  std::optional<std::pair<int, Note>> take(int tag);
+
+  MPI_Comm comm_;
+  int rank_;
+  Roster roster_;
+  int calls_ = 0;
+};
+
+/// Such as " Ranks 0 and 2 are waiting in barrier #3.", for each status.
+std::string report_statuses(const Roster& roster, const Statuses& statuses);
+/// Why `operation`, which needs the ranks `awaited`, has not moved for `seconds`.
+std::string report_stall(const Roster& roster, const Statuses& statuses, const Operation& operation,
+                         const std::vector<int>& awaited, std::optional<int> leaver, double seconds);
+
+}  // namespace lockstep::dist

@@ -1,0 +1,32 @@
+#include "lockstep/dist/sync_batch_norm.h"
+
+#include "lockstep/core/factories.h"
+#include "lockstep/dist/communicator.h"
+#include "lockstep/dist/loss_weight.h"
+#include "lockstep/kernels/check.h"
+
+namespace lockstep::dist {
+
+SyncBatchNorm::SyncBatchNorm(int64_t num_features, const Group& group, const nn::BatchNormOptions& options)
+    : BatchNormBase(num_features, options), group_(Communicator::split(group, 0, 0, false)) {}
+
+Tensor SyncBatchNorm::operator()(const Tensor& input) const {
+  if (group_.size() == 1) return normalize("SyncBatchNorm", input);
+  // The first call gathers moments. Any later one gathers sums of gradients, which are on this rank's scale.
+  const auto gather = [group = group_, calls = std::make_shared<int>(0)](const Tensor& mine) {
+    const LossWeight weight = (*calls)++ == 0 ? LossWeight{} : LossWeight::current();
+    LOCKSTEP_CHECK(
+        !weight.in_shard,
+        "SyncBatchNorm: its statistics span the ranks, so it cannot be used with DDP's shards. Use a "
+        "norm that treats each sample alone, such as LayerNorm.");
+    Shape sizes = mine.sizes();
+    sizes.insert(0, group.size());
+    Tensor all = empty(sizes, mine.options());
+    group.all_gather(all, weight.scale == 0 ? zeros_like(mine) : mine.clone().mul_(weight.scale));
+    if (weight.scale != 0) all.div_(weight.scale);
+    return all;
+  };
+  return normalize("SyncBatchNorm", input, gather);
+}
+
+}  // namespace lockstep::dist
