@@ -17,7 +17,7 @@ constexpr int kKilledBySignal = 128;  // mpirun exits with this plus the signal,
 constexpr size_t kMostRemembered = 1000;
 
 constexpr std::array kMpirunChatter{"Forwarding signal", "sent help message", "orte_base_help_aggregate",
-                                    "prte_base_help_aggregate"};
+                                    "prte_base_help_aggregate", "Warning: setpgid("};
 constexpr std::array kAbortBanners{"Primary job terminated normally", "exited with non-zero status",
                                    "MPI_ABORT was invoked", "noticed that process rank",
                                    "has exited due to process rank"};
@@ -53,7 +53,7 @@ void JobLog::consume(std::string_view bytes) {
   for (const char c : bytes) {
     if (c == '\n') {
       take_line(std::exchange(pending_, {}));
-    } else {
+    } else if (c != '\0' || !pending_.empty()) {  // Open MPI 5 ends a banner with a zero byte.
       pending_ += c;
     }
   }

@@ -51,8 +51,10 @@ class StopRequests {
       if (signal.ssi_signo == SIGCHLD) continue;
       // Some tools send one interrupt twice, to the process and to its group.
       if (signal.ssi_signo == SIGINT && seconds_since_stop() > 0.5) quit_ = true;
-      if (signal.ssi_signo == SIGINT && !stop())
+      if (signal.ssi_signo == SIGINT && !stop()) {
+        if (isatty(STDERR_FILENO) != 0) write_all(STDERR_FILENO, "\n");  // past the ^C and any progress bar
         say("saving and stopping. Press Ctrl-C again to quit at once.");
+      }
       stop_at_ = std::min(stop_at_, Clock::now());
     }
   }
@@ -147,7 +149,8 @@ class MpirunProcess {
 };
 
 int job_exit_code(std::optional<int> code, const JobLog& log, bool asked_to_stop) {
-  if (code == kFinished) return kFinished;
+  // Open MPI 5 exits with 0 after it has lost a host.
+  if (code == kFinished && !log.is_ending()) return kFinished;
   if (code == kStopped) return kStopped;
   if (code == kBadInput && log.any_rank_spoke()) return kBadInput;
   if (asked_to_stop && code == 128 + SIGUSR1) {

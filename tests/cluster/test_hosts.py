@@ -26,10 +26,12 @@ class Launch(RigTest):
 
     def test_a_hostfile_places_ranks_and_variables_follow_them(self) -> None:
         (self.folder / "hosts").write_text("# two of them\nnode2 slots=2\nnode3 slots=1\n")
-        script = 'echo "$OMPI_COMM_WORLD_RANK $(hostname) $PWD|$LOCKSTEP_TIMEOUT|$OMP_NOTE|$GIVEN|$NAMED|$PRIVATE"'
-        launch = ["--hostfile", "hosts", "--timeout", "99", "--env", "GIVEN=it's $a; \"b\"", "-x", "NAMED"]
+        script = (
+            'echo "$OMPI_COMM_WORLD_RANK $(hostname) $PWD|$LOCKSTEP_TIMEOUT|$OMP_NOTE|$GIVEN|$NAMED|$PRIVATE"'
+        )
+        launch = ["--hostfile", "hosts", "--timeout", "99", "--env", 'GIVEN=it\'s $a; "b"', "-x", "NAMED"]
         job = self.lockstep("run", *launch, "--", "sh", "-c", script, OMP_NOTE="a b", NAMED="n", PRIVATE="p")
-        rest = f"{self.folder}|99|a b|it's $a; \"b\"|n|"
+        rest = f'{self.folder}|99|a b|it\'s $a; "b"|n|'
         self.assertCountEqual(job.out.splitlines(), [f"0 node2 {rest}", f"1 node2 {rest}", f"2 node3 {rest}"])
 
     def test_arguments_arrive_unchanged(self) -> None:
@@ -45,8 +47,11 @@ class Launch(RigTest):
 
 
 class Faults(RigTest):
-    def set_link(self, node: str, state: str) -> None:
-        subprocess.run(["ip", "-n", "switch", "link", "set", node, state], check=True)
+    def cut_link(self, node: str) -> None:
+        # Afterwards, each host would remember for a while that it could not reach another.
+        mend = f"ip -n switch link set {node} up; for k in 1 2 3; do ip -n node$k neighbour flush all; done"
+        self.addCleanup(subprocess.run, ["sh", "-ec", mend], check=True)
+        subprocess.run(["ip", "-n", "switch", "link", "set", node, "down"], check=True)
 
     def test_a_host_that_does_not_exist(self) -> None:
         job = self.lockstep("run", "--hosts", "node1,node9", "true", code=1)
@@ -66,8 +71,7 @@ class Faults(RigTest):
 
     def test_a_lost_link(self) -> None:
         job = self.start_training("run", *HOSTS, *ENDLESS, "--timeout", 3)
-        self.addCleanup(self.set_link, "node2", "up")
-        self.set_link("node2", "down")
+        self.cut_link("node2")
         began = time.monotonic()
         self.assert_one_message(job.expect(1), "rank 1 (node2) has not arrived", "waiting in")
         self.assertLess(time.monotonic() - began, 3 + 10)
@@ -77,8 +81,7 @@ class Faults(RigTest):
         job = self.start("run", *HOSTS, "--timeout", 1, "--", "sh", "-c", script)
         job.wait_until(lambda: len(list(self.folder.glob("up?"))) == 3)
         time.sleep(0.5)  # Keep-alives are sent only when all else has been acknowledged.
-        self.addCleanup(self.set_link, "node3", "up")
-        self.set_link("node3", "down")
+        self.cut_link("node3")
         self.assert_one_message(job.expect(1), "contact with node3 was lost")
 
     # C2
@@ -86,7 +89,7 @@ class Faults(RigTest):
         disk = self.folder / "disk"
         disk.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk], check=True)
-        self.addCleanup(subprocess.run, ["umount", "--lazy", disk], check=True)
+        self.addCleanup(subprocess.run, ["umount", "--lazy", str(disk)], check=True)
         self.train("disk/run", *HOSTS, "--steps", 3)
 
         free = os.statvfs(disk)

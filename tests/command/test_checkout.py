@@ -25,7 +25,11 @@ class Layers(CommandTest):
         shutil.copytree(ROOT / "lockstep", self.folder / "lockstep")
         for name, line, message in [
             ("core/tensor.h", '#include "lockstep/nn/module.h"', "core includes lockstep/nn/module.h"),
-            ("kernels/cpu/new.cpp", "# include <lockstep/lockstep.h>", "kernels includes lockstep/lockstep.h"),
+            (
+                "kernels/cpu/new.cpp",
+                "# include <lockstep/lockstep.h>",
+                "kernels includes lockstep/lockstep.h",
+            ),
             ("nn/new.cpp", '#include "../dist/group.h"', "a path that starts with lockstep/"),
             ("extras/new.cpp", "", "extras is not a layer"),
             ("core/tensor.h", '#include "lockstep/kernels/check.h"', "reaches fmt/"),
@@ -47,7 +51,7 @@ class Packages(CommandTest):
 
     def install(self, *packages: str, conda: str = "") -> Job:
         for name, body in {
-            "dpkg-query": 'for last; do :; done; case $last in cmake | extra) exit 1 ;; esac; echo installed',
+            "dpkg-query": "for last; do :; done; case $last in cmake | extra) exit 1 ;; esac; echo installed",
             "apt-get": 'echo "$*" >>calls',
             "sudo": 'exec "$@"',
         }.items():
@@ -59,7 +63,9 @@ class Packages(CommandTest):
     def test_only_the_missing_ones_are_named_and_installed(self) -> None:
         job = self.install("extra", "present", conda=str(self.folder)).expect(0)
         self.assertEqual(job.err, "Installing missing packages: cmake extra\n")
-        self.assertRegex((self.folder / "calls").read_text(), r"update\n.*install .*--no-remove cmake extra\n\Z")
+        self.assertRegex(
+            (self.folder / "calls").read_text(), r"update\n.*install .*--no-remove cmake extra\n\Z"
+        )
 
     def test_nothing_is_installed_in_a_conda_environment_with_the_libraries(self) -> None:
         (self.folder / "include/hwy").mkdir(parents=True)

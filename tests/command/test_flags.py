@@ -22,7 +22,9 @@ class Help(CommandTest):
     def test_every_flag_is_in_the_docs(self) -> None:
         page = (DOCS / "command.md").read_text()
         for command in COMMANDS:
-            flags = re.findall(r"^  (?:-\w \[ )?(--[\w-]+)", self.lockstep(command, "--help").out, re.MULTILINE)
+            flags = re.findall(
+                r"^  (?:-\w \[ )?(--[\w-]+)", self.lockstep(command, "--help").out, re.MULTILINE
+            )
             self.assertGreater(len(flags), 3)
             self.assertEqual([flag for flag in flags if not re.search(f"{flag}[ `]", page)], [])
 

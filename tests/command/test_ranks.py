@@ -37,7 +37,9 @@ class SameCurve(CommandTest):
 
     def test_under_plain_mpirun(self) -> None:
         self.train("alone", *STEPS)
-        job = self.start_program(*MPIRUN, "-n", 3, LOCKSTEP, "train", *TINY, *STEPS, "--out", "plain").expect(0)
+        job = self.start_program(*MPIRUN, "-n", 3, LOCKSTEP, "train", *TINY, *STEPS, "--out", "plain").expect(
+            0
+        )
         self.assertIn("3 ranks", job.out)
         self.assertNotIn("\r", job.out)
         self.assert_same_curve("plain", "alone")
@@ -74,7 +76,16 @@ class SameBits(CommandTest):
 
 class Memory(CommandTest):
     def test_stays_flat_over_2000_steps(self) -> None:
-        flags = ["--eval-every", "200", "--eval-tokens", "200", "--checkpoint-every", "200", "--log-every", "1"]
+        flags = [
+            "--eval-every",
+            "200",
+            "--eval-tokens",
+            "200",
+            "--checkpoint-every",
+            "200",
+            "--log-every",
+            "1",
+        ]
         job = self.start_training("run", "-n", 2, *ENDLESS, *flags)
 
         def kib_after(steps: int) -> list[int]:

@@ -42,7 +42,9 @@ class Stopping(CommandTest):
                 status = Path(f"/proc/{job.process.pid}/status")
 
                 def has_reached_main_and_started_others() -> bool:
-                    masks = [line for line in status.read_text().splitlines() if line[:6] in ("SigBlk", "SigCgt")]  # noqa: B023
+                    masks = [
+                        line for line in status.read_text().splitlines() if line[:6] in ("SigBlk", "SigCgt")
+                    ]  # noqa: B023
                     takes_term = any(int(mask[7:], 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
                     return takes_term and len(self.own_processes()) >= processes  # noqa: B023
 
@@ -56,7 +58,9 @@ class Stopping(CommandTest):
         self.assert_one_message(self.train("run", "-n", 2, *ENDLESS, "--resume", code=2), "run", "another")
         first.process.terminate()
         first.expect(75)
-        self.assertEqual([row["step"] for row in self.metrics("run")], [*range(1, self.steps_done("run") + 1)])
+        self.assertEqual(
+            [row["step"] for row in self.metrics("run")], [*range(1, self.steps_done("run") + 1)]
+        )
         self.assert_one_message(self.train("run", code=2), "--resume")
 
 
@@ -93,7 +97,17 @@ class Kills(CommandTest):
         self.assert_nothing_is_left()
 
     def check(self, ranks: int) -> None:
-        flags = ["-n", str(ranks), "--steps", "120", "--checkpoint-every", "2", "--eval-every", "40", "--resume"]
+        flags = [
+            "-n",
+            str(ranks),
+            "--steps",
+            "120",
+            "--checkpoint-every",
+            "2",
+            "--eval-every",
+            "40",
+            "--resume",
+        ]
         self.train("undisturbed", *flags)
         chooser = random.Random(ranks)
         saves_cut = 0

@@ -148,5 +148,7 @@ class Ending(CommandTest):
     def test_a_daemon_that_is_cut_off_from_the_supervisor_is_ended_by_its_rank(self) -> None:
         line = self.lockstep("run", "--dry-run", "sh", "-c", "echo 'lockstep: fatal: cut off' >&2").out
         rank = line[line.index(" start-rank ") :].strip()
-        daemon = self.start_program("sh", "-c", f'"$0" {rank}; exec sleep 1000', LOCKSTEP, OMPI_COMM_WORLD_RANK="1")
+        daemon = self.start_program(
+            "sh", "-c", f'"$0" {rank}; exec sleep 1000', LOCKSTEP, OMPI_COMM_WORLD_RANK="1"
+        )
         daemon.expect(-signal.SIGKILL)

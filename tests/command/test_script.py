@@ -39,13 +39,20 @@ class Scripts(CommandTest):
         self.assertIn("#PBS -l walltime=26:30:00", pbs)
 
     def test_times_mean_what_they_do_to_slurm(self) -> None:
-        for given, meant in {"90": "01:30:00", "2:30": "00:02:30", "4:05:06": "04:05:06", "2-3": "51:00:00"}.items():
+        for given, meant in {
+            "90": "01:30:00",
+            "2:30": "00:02:30",
+            "4:05:06": "04:05:06",
+            "2-3": "51:00:00",
+        }.items():
             self.assertIn(f"#SBATCH --time={meant}", self.write("slurm", "--time", given, "--", "true"))
 
     def test_arguments_arrive_unchanged(self) -> None:
         for scheduler in ("slurm", "pbs"):
             program = [sys.executable, "-c", PRINT_ARGUMENTS, *AWKWARD_WORDS]
-            self.assertNotIn("#SBATCH --nodes=9", self.write(scheduler, "--ranks-per-node", 2, "--", *program))
+            self.assertNotIn(
+                "#SBATCH --nodes=9", self.write(scheduler, "--ranks-per-node", 2, "--", *program)
+            )
             lines = self.start_script().expect(0).out.splitlines()
             self.assertEqual([json.loads(line) for line in lines], [AWKWARD_WORDS] * 2)
         self.assertEqual(self.calls(), "")
