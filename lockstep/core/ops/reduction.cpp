@@ -106,16 +106,20 @@ DType dtype_of_total(const Tensor& x) { return is_floating(x.dtype()) ? x.dtype(
 // Halves go through several steps in float32, and are rounded once.
 Tensor widened_real(const Tensor& x) { return x.to(kernels::arithmetic_dtype(x.dtype())); }
 
-Tensor extreme_values(const char* name, ReduceOp op, const Tensor& x, const Dims& dims, bool keepdim) {
+// As in PyTorch, max() and min() send a NaN result's gradient to the NaNs, while amax() and amin() make it
+// NaN.
+Tensor extreme_values(const char* name, ReduceOp op, const Tensor& x, const Dims& dims, bool keepdim,
+                      bool choose_nans = false) {
   const ReducedDims reduced{name, x, dims, keepdim};
   reduced.check_not_empty(name);
   Tensor out = reduced.reduce(op, x, x.dtype());
   if (!needs_grad(x)) return out;
-  record(name, {x}, {out}, {x, out}, [reduced](autograd::Backward& backward) {
+  record(name, {x}, {out}, {x, out}, [reduced, choose_nans](autograd::Backward& backward) {
     const Tensor input = backward.saved(0);
-    const Tensor chosen = logical_or(input == reduced.spread(backward.saved(1)), isnan(input));
+    Tensor chosen = input == reduced.spread(backward.saved(1));
+    if (choose_nans) chosen = logical_or(chosen, isnan(input));
     const Tensor ties = reduced.reduce(ReduceOp::Sum, chosen, kernels::arithmetic_dtype(input.dtype()));
-    backward.set(0, where(chosen, reduced.spread(backward.grad() / ties), 0));
+    backward.set(0, reduced.spread(backward.grad() / ties) * chosen);
   });
   return out;
 }
@@ -279,8 +283,8 @@ Tensor amax(const Tensor& x, const Dims& dims, bool keepdim) {
 Tensor amin(const Tensor& x, const Dims& dims, bool keepdim) {
   return extreme_values("amin", ReduceOp::Min, x, dims, keepdim);
 }
-Tensor max(const Tensor& x) { return extreme_values("max", ReduceOp::Max, x, {}, false); }
-Tensor min(const Tensor& x) { return extreme_values("min", ReduceOp::Min, x, {}, false); }
+Tensor max(const Tensor& x) { return extreme_values("max", ReduceOp::Max, x, {}, false, true); }
+Tensor min(const Tensor& x) { return extreme_values("min", ReduceOp::Min, x, {}, false, true); }
 
 ValuesAndIndices max(const Tensor& x, int64_t dim, bool keepdim) {
   return extremes_along("max", ReduceOp::ArgMax, x, dim, keepdim);
