@@ -1,0 +1,1 @@
+lockstep_test(ops lockstep_deps::hwy)
