@@ -31,7 +31,7 @@ bool write_needs_history(const char* op, const TensorImpl& target, bool source_r
       "Write under NoGradGuard.",
       op);
   LOCKSTEP_CHECK(!base.autograd || !base.autograd->is_parameter,
-                 "{}: an in-place write would give a frozen parameter a history. Write under NoGradGuard.",
+                 "{}: an in-place write to a parameter cannot be differentiated. Write under NoGradGuard.",
                  op);
   LOCKSTEP_CHECK(!base.base,
                  "{}: this view's base has since been given other memory or a gradient of its own, so an "

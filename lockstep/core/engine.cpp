@@ -33,6 +33,8 @@ void add_gradient(Tensor& total, Tensor addend) {
     total = std::move(addend);
     return;
   }
+  // A leaf may have moved between two of its uses.
+  addend = addend.to(total.dtype()).to(total.device());
   // Add into whichever is dense and ours alone.
   const bool mixed = total.is_sparse() != addend.is_sparse();
   if (mixed ? total.is_sparse() : !is_sole_user(total)) std::swap(total, addend);

@@ -80,8 +80,8 @@ Edge edge_of(const std::shared_ptr<TensorImpl>& impl) {
   if (!impl || !requires_grad(*impl)) return {};
   if (has_stale_history(*impl)) set_history(*impl, make_view_node(impl->base, impl->layout));
   const AutogradMeta& meta = *impl->autograd;
-  return {meta.grad_fn ? meta.grad_fn : accumulator_of(impl), meta.output, impl->storage->dtype(),
-          impl->storage->device(), impl->layout.sizes};
+  if (meta.grad_fn) return {meta.grad_fn, meta.output, meta.dtype, meta.device, impl->layout.sizes};
+  return {accumulator_of(impl), 0, impl->storage->dtype(), impl->storage->device(), impl->layout.sizes};
 }
 
 std::shared_ptr<Node> make_node(const char* op, TensorList inputs, BackwardFunction backward) {
@@ -100,6 +100,8 @@ void set_history(TensorImpl& impl, std::shared_ptr<Node> node, uint32_t output) 
   AutogradMeta& meta = impl.ensure_autograd();
   meta.grad_fn = std::move(node);
   meta.output = output;
+  meta.dtype = impl.storage->dtype();
+  meta.device = impl.storage->device();
   meta.rewrites = impl.base ? rewrites_of(*impl.base) : meta.rewrites + 1;
 }
 

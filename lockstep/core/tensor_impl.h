@@ -24,6 +24,9 @@ struct AutogradMeta {
   /// The op that made this tensor, and which of its outputs this is. Null for a leaf.
   std::shared_ptr<autograd::Node> grad_fn;
   uint32_t output = 0;
+  /// What the tensor was when grad_fn made it, which is what grad_fn expects even after a relocation.
+  DType dtype = DType::Float32;
+  Device device;
   /// For a base, how often its grad_fn has been replaced. For a view, the base's count when its own was made.
   uint64_t rewrites = 0;
 
