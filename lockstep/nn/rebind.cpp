@@ -34,6 +34,7 @@ void rebind_slots(const Inventory& copy, const StorageMap& storages,
       }
     }
     held = fresh;
+    SlotIdentity::set_substitute(*part.slot, false);
   }
   copy.arrange();
 }
@@ -73,6 +74,7 @@ void rebind_to_substitutes(ModuleRef copy, const NamedTensors& substitutes) {
     if (found == chosen.end()) continue;
     static_cast<Tensor&>(*part.slot) = found->second->second;
     SlotIdentity::declare_tie(*part.slot);
+    SlotIdentity::set_substitute(*part.slot, true);
   }
 }
 

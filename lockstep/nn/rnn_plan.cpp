@@ -7,6 +7,7 @@
 
 #include "lockstep/core/op_support.h"
 #include "lockstep/core/tensor_impl.h"
+#include "lockstep/nn/slot_identity.h"
 
 namespace lockstep::nn::detail {
 namespace {
@@ -48,9 +49,8 @@ class LayerPlacement {
       const Parameter& weight = *slots_[i];
       const Storage& storage = *storage_in(weight);
       const std::shared_ptr<const void> placer = storage.placed_by.lock();
-      const AutogradMeta* meta = TensorImpl::of(weight).autograd.get();
       const bool is_whole = weight.is_contiguous() && weight.numel() == storage.numel();
-      all &= met.insert(&storage).second && meta != nullptr && meta->is_parameter && is_whole &&
+      all &= met.insert(&storage).second && !SlotIdentity::is_substitute(weight) && is_whole &&
              storage.is_movable() && (!placer || placer.get() == &owner);
     }
     return all;

@@ -16,6 +16,13 @@ struct SlotIdentity {
   /// Declares that `slot` may hold the same tensor as other slots.
   static void declare_tie(Slot& slot);
 
+  /// Whether nn::substitute lent the slot its tensor, which an RNN must then not relocate.
+  static bool is_substitute(const Slot& slot) { return (slot.tie_ & kSubstituteBit) != 0; }
+  static void set_substitute(Slot& slot, bool substitute) {
+    slot.tie_ = substitute ? slot.tie_ | kSubstituteBit : slot.tie_ & ~kSubstituteBit;
+  }
+  static constexpr uint64_t kSubstituteBit = uint64_t{1} << 63;
+
   /// Notes that `tensors.at(entry)` was found in `slot`, which is called `name`.
   static void add_source(NamedTensors& tensors, const std::string& entry, const std::string& name,
                          const Slot& slot);
