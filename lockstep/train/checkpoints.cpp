@@ -199,7 +199,7 @@ int64_t Checkpoints::restore(nn::ModuleRef model, optim::Optimizer& optimizer, T
     optimizer.load_state_dict(unpack(Snapshot::Optimizer));
     restore_generator(values.at(kGeneratorsName), group.rank());
   } catch (const Error& error) {
-    fail<InputError>("{}: does not fit this model and optimizer. {}", folder, error.what());
+    fail<InputError>("{}: does not fit this model and optimizer. {}", folder, reason_of(error));
   }
   state.per_sample = std::move(own_rows);
   state.values =

@@ -101,7 +101,7 @@ void load_weights(const LanguageModel& model, const std::string& path) {
   try {
     nn::load_state_dict(model.module(), weights);
   } catch (const Error& error) {
-    fail<InputError>("{}: does not fit the model. {}", path, error.what());
+    fail<InputError>("{}: does not fit the model. {}", path, reason_of(error));
   }
 }
 

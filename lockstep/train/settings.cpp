@@ -8,6 +8,7 @@
 #include "lockstep/nn/json.h"
 #include "lockstep/train/decoding.h"
 #include "lockstep/train/jobs.h"
+#include "lockstep/train/together.h"
 
 namespace lockstep::train {
 namespace {
@@ -112,7 +113,7 @@ std::string Settings::to_json(const std::string& data_digest) const {
   return json.block() + "\n";
 }
 
-void check_train_config(const TrainConfig& config) { Settings{config}; }
+void check_train_config(const TrainConfig& config) { [[maybe_unused]] const Settings checked{config}; }
 
 std::string next_run_folder(const TrainConfig& config) {
   for (int number = 1;; ++number) {
@@ -126,9 +127,7 @@ Device choose_device(const std::string& name, int local_rank) {
     if (name == "cpu" || name.find(':') != std::string::npos) return Device{name};
     return {name, local_rank % std::max(device_count(name), 1)};
   } catch (const Error& error) {
-    // The text after the reason names the rank, and this message must be the same on all of them.
-    const std::string reason = error.what();
-    fail<InputError>("--device {} is not available. {}", name, reason.substr(0, reason.rfind(" (rank ")));
+    fail<InputError>("--device {} is not available. {}", name, reason_of(error));
   }
 }
 

@@ -59,8 +59,8 @@ struct SummaryWriter::Impl {
   explicit Impl(const std::string& path) : file(path, io::OutputFile::Mode::Append) {}
 
   void add_event(int64_t step, const std::string& content) {
-    const std::string event =
-        proto_double(kEventWallTime, seconds_since_1970()) + proto_integer(kEventStep, step) + content;
+    const std::string event = proto_double(kEventWallTime, seconds_since_1970()) +
+                              (step == 0 ? "" : proto_integer(kEventStep, step)) + content;
     file.write(with_record_crc(bytes_of_value<uint64_t>(event.size())) + with_record_crc(event));
   }
 

@@ -41,6 +41,11 @@ std::string result_of(std::string report, const std::string& where = "") {
 
 }  // namespace
 
+std::string reason_of(const Error& error) {
+  const std::string message = error.what();
+  return message.ends_with(']') ? message.substr(0, message.rfind(" [rank ")) : message;
+}
+
 std::string from_first_rank(const dist::Group& group,
                             const std::function<std::string(const Heartbeat&)>& work) {
   std::string report{kStillWorking};

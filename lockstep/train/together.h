@@ -14,6 +14,9 @@ class Interrupted : public Error {
   Interrupted() : Error("stopped on request", Verbatim{}) {}
 };
 
+/// An error's message without the rank, for quoting in an InputError.
+std::string reason_of(const Error& error);
+
 /// Long work calls this often, so that the waiting ranks do not time out. It may throw Interrupted.
 using Heartbeat = std::function<void()>;
 

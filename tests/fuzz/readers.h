@@ -1,0 +1,93 @@
+// The file readers as fuzz targets. tests/fuzz/run drives them with libFuzzer, and tests/train replays
+// inputs.
+#pragma once
+
+#include <algorithm>
+#include <fstream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lockstep/kernels/error.h"
+#include "lockstep/train/array_files.h"
+#include "lockstep/train/checksum.h"
+#include "lockstep/train/corpus.h"
+#include "lockstep/train/run_folder.h"
+#include "lockstep/train/snapshot.h"
+
+namespace lockstep::test::fuzz {
+
+inline std::string as_file(const std::string& path, std::string_view bytes) {
+  std::ofstream{path, std::ios::binary} << bytes;
+  return path;
+}
+
+inline void read_json_files(const std::string& input) {
+  if (input.starts_with('[')) {
+    const auto kind = static_cast<train::TokenKind>(input.size() % 4);
+    const train::Vocabulary vocabulary = train::Vocabulary::parse(input, kind, "vocab.json");
+    for (int64_t id = 0; id < vocabulary.size(); ++id) vocabulary.spell(id, false);
+  } else {
+    train::ModelDescription::parse(input, "config.json");
+    train::RunSettings::parse(input, "config.json");
+  }
+}
+
+/// The checksum is mended, so that changes reach what it guards.
+inline void read_token_file(std::string input, const std::string& folder) {
+  if (input.size() > 32) {
+    const size_t ids = size_t{train::stored_id(input.data(), 4, 3)} * train::stored_id(input.data(), 4, 4);
+    const uint64_t checksum =
+        train::Checksum{}.add(input.substr(32 + std::min(ids, input.size() - 32))).value();
+    input.replace(24, 8, reinterpret_cast<const char*>(&checksum), 8);
+  }
+  const train::Corpus corpus = train::Corpus::load({as_file(folder + "/input.lstokens", input)}, {});
+  std::vector<int64_t> ids(corpus.size());
+  try {
+    corpus.read(0, corpus.size(), ids.data());
+  } catch (const Error&) {
+    return;  // A bad id is met by one rank in mid-run, so it is no InputError.
+  }
+}
+
+/// The input is the five files, each followed by a line of "~~~~". The manifest's checksum is mended.
+inline void read_checkpoint(std::string_view input, const std::string& folder) {
+  for (const std::string name : {"/checkpoint.json", "/model.safetensors", "/optimizer.safetensors",
+                                 "/values.safetensors", "/samples.safetensors"}) {
+    std::string bytes{input.substr(0, input.find("~~~~\n"))};
+    input.remove_prefix(std::min(input.size(), bytes.size() + 5));
+    if (name.ends_with("json") && bytes.size() > 33)
+      bytes.replace(17, 16, train::Checksum{}.add(bytes.substr(33)).hex());
+    as_file(folder + name, bytes);
+  }
+  for (const nn::SafetensorsFile& part : train::read_snapshot(folder).parts) part.unpack(folder);
+}
+
+/// Whether the reader took the input. Anything thrown but an InputError is a finding.
+inline bool accepts(std::string_view reader, const std::string& input, const std::string& folder) {
+  try {
+    if (reader == "safetensors") {
+      nn::load_safetensors(as_file(folder + "/input", input));
+    } else if (reader == "npy") {
+      train::load_npy(as_file(folder + "/input", input));
+    } else if (reader == "idx") {
+      train::load_idx(as_file(folder + "/input", input));
+    } else if (reader == "text") {
+      train::Corpus::load(
+          {as_file(folder + "/input", input), static_cast<train::TokenKind>(input.size() % 2)}, {});
+    } else if (reader == "json") {
+      read_json_files(input);
+    } else if (reader == "tokens") {
+      read_token_file(input, folder);
+    } else if (reader == "checkpoint") {
+      read_checkpoint(input, folder);
+    } else {
+      throw std::invalid_argument{"no reader is named " + std::string{reader}};
+    }
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+}  // namespace lockstep::test::fuzz
