@@ -201,11 +201,13 @@ Tensor clamp(const Tensor& x, std::optional<Scalar> min, std::optional<Scalar> m
   const ClampCall call = plan_clamp("clamp", x, min, max);
   Tensor out = call.map({x, call.low, call.high});
   if (!needs_grad(x)) return out;
-  record("clamp", {x}, {out}, {x},
-         [low = call.low.as<double>(), high = call.high.as<double>()](autograd::Backward& backward) {
-           const Tensor input = backward.saved(0);
-           backward.set(0, where(logical_and(input >= low, input <= high), backward.grad(), 0));
-         });
+  record("clamp", {x}, {out}, {x}, [min, max](autograd::Backward& backward) {
+    const Tensor input = backward.saved(0);
+    Tensor grad = backward.grad();
+    if (min) grad = where(input > *min, grad, 0);
+    if (max) grad = where(input < *max, grad, 0);
+    backward.set(0, std::move(grad));
+  });
   return out;
 }
 
