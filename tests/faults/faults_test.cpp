@@ -1,0 +1,127 @@
+// Each fault under plain mpirun on 3 ranks, with no launcher to help.
+#include <gmock/gmock.h>
+#include <sys/wait.h>
+
+#include <cstdlib>
+
+#include "tests/support/support.h"
+
+namespace lockstep::test {
+namespace {
+
+using testing::ContainsRegex;
+using testing::HasSubstr;
+using testing::Not;
+
+struct JobEnd {
+  int exit_code;
+  std::string errors;
+};
+
+// Paths reach the shell as variables, so that they need no quoting.
+JobEnd run_in_shell(const std::string& command) {
+  const TempDir folder;
+  setenv("ERRORS", (folder / "errors").c_str(), 1);
+  setenv("MPIEXEC", LOCKSTEP_MPIEXEC, 1);
+  setenv("PROGRAM", LOCKSTEP_FAULTY_RANK, 1);
+  const int status = std::system((command + R"( 2>"$ERRORS" </dev/null)").c_str());
+  return {WEXITSTATUS(status), read_file(folder / "errors")};
+}
+
+// With the default timeout, the job is killed long before it expires: the fault must be noticed at once.
+JobEnd run_with_fault(const std::string& fault, int timeout = 600) {
+  return run_in_shell("LOCKSTEP_TIMEOUT=" + std::to_string(timeout) +
+                      R"( OMPI_MCA_pml=ob1 OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo)"
+                      R"( timeout -k 5 45 "$MPIEXEC" --allow-run-as-root --oversubscribe --bind-to none -n 3)"
+                      R"( "$PROGRAM" )" +
+                      fault);
+}
+
+void expect_rank_1_missing(const JobEnd& end, const std::string& detail) {
+  EXPECT_EQ(end.exit_code, 1);
+  EXPECT_THAT(end.errors,
+              ContainsRegex("(^|\n)lockstep: fatal: all_reduce #.: rank 1 \\([^)]+\\) has not arrived"));
+  EXPECT_THAT(end.errors, HasSubstr("Ranks 0 and 2 are waiting in all_reduce #"));
+  EXPECT_THAT(end.errors, HasSubstr(detail));
+}
+
+TEST(Faults, AKilledRankIsNamedByMpirun) {
+  const JobEnd end = run_with_fault("killed");
+  EXPECT_EQ(end.exit_code, 128 + SIGKILL);
+  EXPECT_THAT(end.errors, ContainsRegex("rank 1 .*signal 9"));
+}
+
+TEST(Faults, AStoppedRankIsNamed) { expect_rank_1_missing(run_with_fault("stopped", 1), "after 1 s."); }
+
+TEST(Faults, ARankThatStopsInATransferIsNamed) {
+  expect_rank_1_missing(run_with_fault("stopped-in-transfer", 1), "the transfer had begun");
+}
+
+TEST(Faults, AnEarlyExitIsNamedAtOnce) {
+  expect_rank_1_missing(run_with_fault("returns"), "Rank 1 is leaving the job with exit code 0");
+  expect_rank_1_missing(run_with_fault("fails"), "Rank 1 is leaving the job with exit code 3");
+}
+
+TEST(Faults, AnEarlyFinalizeIsNamedAtOnce) {
+  expect_rank_1_missing(run_with_fault("finalizes"), "in MPI_Finalize");
+}
+
+TEST(Faults, ARankThatDropsAnAdoptedGroupIsNamedAtOnce) {
+  expect_rank_1_missing(run_with_fault("adopt-and-leave"), "has left the group");
+}
+
+TEST(Faults, AnUncaughtExceptionEndsTheJobWithItsMessage) {
+  const JobEnd end = run_with_fault("throws");
+  EXPECT_EQ(end.exit_code, 1);
+  EXPECT_THAT(end.errors, ContainsRegex("lockstep: fatal: rank 1 \\([^)]+\\) threw .*out of luck"));
+  EXPECT_THAT(end.errors, HasSubstr("waiting in all_reduce #2"));
+}
+
+TEST(Faults, AbortEndsTheJobWithItsMessage) {
+  const JobEnd end = run_with_fault("aborts");
+  EXPECT_EQ(end.exit_code, 1);
+  EXPECT_THAT(end.errors, ContainsRegex("lockstep: fatal: rank 1 \\([^)]+\\) failed: the disk is full"));
+}
+
+TEST(Faults, DifferingSizesAreBothNamed) {
+  const JobEnd end = run_with_fault("sizes");
+  EXPECT_EQ(end.exit_code, 1);
+  EXPECT_THAT(end.errors, HasSubstr("ranks 0 and 2 called all_reduce(float32 [4], sum); rank 1 called "
+                                    "all_reduce(float32 [5], sum)"));
+}
+
+TEST(Faults, ADeadlockSaysWhatEachRankWaitsFor) {
+  const JobEnd end = run_with_fault("deadlock", 1);
+  EXPECT_EQ(end.exit_code, 1);
+  EXPECT_THAT(end.errors, HasSubstr("every rank is waiting for another"));
+  EXPECT_THAT(end.errors, HasSubstr("Rank 2 is waiting in recv with rank 0"));
+}
+
+TEST(NormalEnds, OneRankMayWorkOnAloneForLongerThanTheTimeout) {
+  const JobEnd end = run_with_fault("slow-end", 1);
+  EXPECT_EQ(end.exit_code, 0) << end.errors;
+}
+
+TEST(NormalEnds, RanksThatAllMeetBadInputExitWith2) {
+  const JobEnd end = run_with_fault("bad-input");
+  EXPECT_EQ(end.exit_code, 2);
+  EXPECT_THAT(end.errors, Not(HasSubstr("fatal")));
+}
+
+TEST(NormalEnds, AnAdoptedGroupKeepsToItsThreadLevelAndOutlivesMpi) {
+  const JobEnd end = run_with_fault("adopt");
+  EXPECT_EQ(end.exit_code, 0) << end.errors;
+  EXPECT_THAT(end.errors, HasSubstr("barrier: only the thread that started MPI"));
+  EXPECT_THAT(end.errors, HasSubstr("barrier: MPI has been finalised"));
+}
+
+// D9
+TEST(NormalEnds, AProgramRunsAloneUnlessTheSchedulerStartedSeveral) {
+  EXPECT_EQ(run_in_shell(R"(timeout 45 "$PROGRAM")").exit_code, 0);
+  const JobEnd end = run_in_shell(R"(SLURM_STEP_NUM_TASKS=4 timeout 45 "$PROGRAM")");
+  EXPECT_EQ(end.exit_code, 2);
+  EXPECT_THAT(end.errors, HasSubstr("srun --mpi=pmix"));
+}
+
+}  // namespace
+}  // namespace lockstep::test
