@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "lockstep/kernels/dtype.h"
+#include "lockstep/kernels/host_device.h"
 
 namespace lockstep::kernels {
 
@@ -12,19 +13,19 @@ namespace lockstep::kernels {
 struct StoredBFloat16 {
   uint16_t bits;
 
-  static StoredBFloat16 from(float value) {
+  LOCKSTEP_HOST_DEVICE static StoredBFloat16 from(float value) {
     const auto word = std::bit_cast<uint32_t>(value);
     const uint32_t rounded = (word + 0x7FFF + ((word >> 16) & 1)) >> 16;
     return {static_cast<uint16_t>((word & 0x7FFFFFFF) > 0x7F800000 ? 0x7FC0 : rounded)};
   }
-  float value() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+  LOCKSTEP_HOST_DEVICE float value() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
 
 /// IEEE binary16. Conversion rounds to nearest, and ties to even.
 struct StoredFloat16 {
   uint16_t bits;
 
-  static StoredFloat16 from(float value) {
+  LOCKSTEP_HOST_DEVICE static StoredFloat16 from(float value) {
     const auto word = std::bit_cast<uint32_t>(value);
     const uint32_t size = word & 0x7FFFFFFF;
     uint32_t half = size > 0x7F800000 ? 0x7E00 : 0x7C00;
@@ -36,7 +37,7 @@ struct StoredFloat16 {
     }
     return {static_cast<uint16_t>(((word >> 16) & 0x8000) | half)};
   }
-  float value() const {
+  LOCKSTEP_HOST_DEVICE float value() const {
     const uint32_t size = bits & 0x7FFF;
     uint32_t word = (size << 13) + (size >= 0x7C00 ? 2 * kBiasDifference : kBiasDifference);
     if (size < 0x400) word = std::bit_cast<uint32_t>(static_cast<float>(size) * 0x1p-24F);
@@ -56,7 +57,7 @@ constexpr DType arithmetic_dtype(DType dtype) {
 }
 
 /// The nearest number that the floating `dtype` holds.
-inline double round_to(DType dtype, double value) {
+LOCKSTEP_HOST_DEVICE inline double round_to(DType dtype, double value) {
   if (dtype == DType::Float64) return value;
   const auto single = static_cast<float>(value);
   if (dtype == DType::Float32) return single;

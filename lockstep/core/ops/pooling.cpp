@@ -43,10 +43,10 @@ Tensor max_pool(const char* op, int64_t axes, const Tensor& input, Size2d kernel
       empty(out.sizes(), {x.dtype() == DType::Float64 ? DType::Int64 : DType::Int32, x.device()});
   kernels::launch(x.device(), kernels::MaxPool{array_of(x), array_of(out), array_of(indices), rows, columns});
   if (needs_grad(x)) {
-    record(op, {x}, {out}, {indices}, [sizes = x.sizes()](autograd::Backward& backward) {
+    record(op, {x}, {out}, {indices}, [sizes = x.sizes(), rows, columns](autograd::Backward& backward) {
       const Tensor grad = backward.grad().contiguous(), grad_input = empty(sizes, grad.options());
       kernels::launch(grad.device(), kernels::MaxPoolBackward{array_of(grad), array_of(backward.saved(0)),
-                                                              array_of(grad_input)});
+                                                              array_of(grad_input), rows, columns});
       backward.set(0, grad_input);
     });
   }

@@ -12,6 +12,7 @@
 #include "lockstep/kernels/cpu/gemm.h"
 #include "lockstep/kernels/cpu/simd-inl.h"
 #include "lockstep/kernels/keys/attention.h"
+#include "lockstep/kernels/scramble.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::kernels::cpu::HWY_NAMESPACE {
@@ -50,18 +51,6 @@ HWY_NOINLINE void tile_product(int64_t rows, int64_t depth, MatrixView<T> a, con
     tile_product_rows<kRows>(depth, a.from(i, 0), b, c + i * kQueryBlock<T>, accumulate);
   }
   for (; i < rows; ++i) tile_product_rows<1>(depth, a.from(i, 0), b, c + i * kQueryBlock<T>, accumulate);
-}
-
-/// MurmurHash3's finalisers, in which each input bit flips about half of the output bits.
-HWY_INLINE uint32_t scramble32(uint32_t x) {
-  x = (x ^ (x >> 16)) * 0x85ebca6bU;
-  x = (x ^ (x >> 13)) * 0xc2b2ae35U;
-  return x ^ (x >> 16);
-}
-HWY_INLINE uint64_t scramble64(uint64_t x) {
-  x = (x ^ (x >> 33)) * 0xff51afd7ed558ccdU;
-  x = (x ^ (x >> 33)) * 0xc4ceb9fe1a85ec53U;
-  return x ^ (x >> 33);
 }
 
 /// Up to kQueryBlock consecutive queries of one head.

@@ -7,6 +7,7 @@
 
 #include "lockstep/kernels/dtype.h"
 #include "lockstep/kernels/half.h"
+#include "lockstep/kernels/host_device.h"
 
 namespace lockstep::kernels::cpu {
 
@@ -14,12 +15,12 @@ namespace lockstep::kernels::cpu {
 struct StoredBool {
   uint8_t byte;
 
-  bool value() const { return byte != 0; }
+  LOCKSTEP_HOST_DEVICE bool value() const { return byte != 0; }
 };
 
 /// Converts as a cast does. Integers wrap, and a real that no int64 holds becomes the lowest one.
 template <class To, class From>
-To convert_element(From from) {
+LOCKSTEP_HOST_DEVICE To convert_element(From from) {
   if constexpr (std::is_same_v<To, From>) {
     return from;
   } else if constexpr (std::is_class_v<From>) {
@@ -76,7 +77,7 @@ auto with_arithmetic_type(DType dtype, const Use& use) {
 // Sums and products in which integers wrap, where the built-in operators would be undefined.
 
 template <class T>
-T wrapping_add(T a, T b) {
+LOCKSTEP_HOST_DEVICE T wrapping_add(T a, T b) {
   if constexpr (std::is_integral_v<T>) {
     return static_cast<T>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));
   } else {
@@ -85,7 +86,7 @@ T wrapping_add(T a, T b) {
 }
 
 template <class T>
-T wrapping_mul(T a, T b) {
+LOCKSTEP_HOST_DEVICE T wrapping_mul(T a, T b) {
   if constexpr (std::is_integral_v<T>) {
     return static_cast<T>(static_cast<uint64_t>(a) * static_cast<uint64_t>(b));
   } else {

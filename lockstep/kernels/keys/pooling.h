@@ -28,6 +28,7 @@ struct MaxPoolBackward {
   static constexpr const char* kName = "max_pool_backward";
 
   Array grad, indices, grad_input;
+  Window rows, columns;  ///< The forward pass's, which tell a device what outputs an input may have fed.
 
   void run_on_cpu() const;
   void visit(Operands& operands) {

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "lockstep/kernels/host_device.h"
+
 namespace lockstep::kernels {
 
 /// How a convolution's or a pool's window slides along one axis.
@@ -12,9 +14,11 @@ struct Window {
   int64_t dilation = 1;
 
   /// From the first tap to the last, inclusive.
-  int64_t span() const { return dilation * (size - 1) + 1; }
+  LOCKSTEP_HOST_DEVICE int64_t span() const { return dilation * (size - 1) + 1; }
   /// The input position under a tap. It is out of range in the padding.
-  int64_t position(int64_t output, int64_t tap) const { return output * stride - padding + tap * dilation; }
+  LOCKSTEP_HOST_DEVICE int64_t position(int64_t output, int64_t tap) const {
+    return output * stride - padding + tap * dilation;
+  }
 };
 
 }  // namespace lockstep::kernels
