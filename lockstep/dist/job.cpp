@@ -75,7 +75,7 @@ void Job::attach() {
   MPI_Comm_size(MPI_COMM_WORLD, &world_size);
   if (world_size == 1) return;
 
-  detail::set_error_origin(text("rank {}", world_rank));
+  lockstep::detail::set_error_origin(text("rank {}", world_rank));
   // A program's own handler stays.
   if (std::get_terminate() == __gnu_cxx::__verbose_terminate_handler) std::set_terminate(abort_on_terminate);
   // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF, while all of MPI still works.
