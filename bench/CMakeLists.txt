@@ -1,3 +1,9 @@
 add_executable(bench_collectives collectives.cpp)
 lockstep_configure(bench_collectives)
 target_link_libraries(bench_collectives PRIVATE lockstep::lockstep MPI::MPI_CXX)
+
+add_executable(bench_library library.cpp)
+lockstep_configure(bench_library)
+target_link_libraries(bench_library PRIVATE lockstep::lockstep OpenMP::OpenMP_CXX)
+# The ceiling is that of this machine's widest registers.
+target_compile_options(bench_library PRIVATE -march=native -ffp-contract=fast)

@@ -1,0 +1,222 @@
+"""The comparisons. Each returns a table. Contenders take turns, and a figure is the median over the rounds."""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from report import Table
+from running import BENCH, KEEP_FREED_MEMORY, Bench, check_same_losses, run
+from workloads import LARGE, MAIN, ODD
+
+Figures = dict[tuple[str, str], float]
+TWO_RANKS = ["-n", 2, "--threads", 1]
+TWO_THREADS = ["-n", 1, "--threads", 2]
+
+
+def medians(bench: Bench, one_round: Callable[[], Figures]) -> Figures:
+    rounds = [one_round() for _ in range(bench.rounds)]
+    return {key: statistics.median(figures[key] for figures in rounds) for key in rounds[0]}
+
+
+def ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.1f}"
+
+
+def library_seconds(bench: Bench, task: str) -> float:
+    return float(run([bench.program("bench_library"), task], {"OMP_NUM_THREADS": "2"}).output)
+
+
+def training(bench: Bench) -> Table:
+    workloads = MAIN | ODD
+
+    def one_round() -> Figures:
+        ddp = bench.pytorch(list(workloads), 2).last_json()
+        seconds_per_flop = library_seconds(bench, "multiply-add")
+        figures = {}
+        for name, workload in workloads.items():
+            ours = bench.time_lockstep(name, TWO_RANKS)
+            check_same_losses(name, ours, ddp[name])
+            figures[name, "ours"], figures[name, "ddp"] = ours["seconds"], ddp[name]["seconds"]
+            figures[name, "our threads"] = bench.time_lockstep(name, TWO_THREADS)["seconds"]
+            figures[name, "floor"] = workload.matrix_flops(bench.vocabulary(name)) * seconds_per_flop
+        threaded = bench.pytorch(list(workloads), 1).last_json()
+        return figures | {(name, "threads"): threaded[name]["seconds"] for name in workloads}
+
+    figures = medians(bench, one_round)
+    rows, bars, speed_ups = [], {}, []
+    for name in workloads:
+        kinds = ("ours", "our threads", "ddp", "threads", "floor")
+        ours, our_threads, ddp, threads, floor = (figures[name, kind] for kind in kinds)
+        ratios = [ddp / ours, min(ddp, threads) / ours, floor / ours]
+        rows.append(
+            [name, *map(ms, (ours, our_threads, ddp, threads)), *(f"{ratio:.2f}" for ratio in ratios)]
+        )
+        bars[name] = {"Lockstep, 2 ranks": ours, "PyTorch DDP, 2 ranks": ddp, "PyTorch, 2 threads": threads}
+        if name in MAIN:
+            speed_ups.append(ratios[:2])
+    means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*speed_ups, strict=True)]
+    rows.insert(len(MAIN), ["**geometric mean**", "", "", "", "", *means, ""])
+    times = ["2 ranks", "2 threads", "PyTorch DDP", "PyTorch 2 threads"]
+    return Table(["ms a step", *times, "over DDP", "over the faster", "of peak"], rows, bars)
+
+
+def gpu(bench: Bench) -> Table:
+    names = list(MAIN | LARGE)
+
+    def one_round() -> Figures:
+        theirs = bench.pytorch(names, 1).last_json()
+        figures = {}
+        for name in names:
+            ours = bench.time_lockstep(name, [])
+            check_same_losses(name, ours, theirs[name])
+            figures[name, "ours"], figures[name, "theirs"] = ours["seconds"], theirs[name]["seconds"]
+        return figures
+
+    return beside_pytorch("ms a step", medians(bench, one_round))
+
+
+def beside_pytorch(title: str, figures: Figures, scale: float = 1e3) -> Table:
+    rows = []
+    for name in dict.fromkeys(name for name, _ in figures):
+        ours, theirs = figures[name, "ours"], figures[name, "theirs"]
+        rows.append([name, f"{ours * scale:.4g}", f"{theirs * scale:.4g}", f"{theirs / ours:.2f}"])
+    return Table([title, "Lockstep", "PyTorch", "ratio"], rows)
+
+
+def library(bench: Bench) -> Table:
+    example = bench.lockstep.parent.parent / "examples/fashion_mnist"
+    images = ["/usr/share/datasets/fashion-mnist", 2, 128 * bench.steps]
+
+    def one_round() -> Figures:
+        threaded = bench.pytorch(["bilstm", "tiny-op", "cnn"], 1).last_json()
+        ddp = bench.pytorch(["cnn"], 2).last_json()
+        printed = run([bench.lockstep, "run", *TWO_RANKS, "--", example, *images]).output
+        launch = bench.pytorch(["char-lstm"], 2, steps=1)
+        pairs = {
+            "bidirectional LSTM(300, 1024) on 4 × 52 × 300, no-grad, 2 threads": (
+                library_seconds(bench, "bilstm"),
+                threaded["bilstm"]["seconds"],
+            ),
+            "a step of the Fashion-MNIST example on 2 ranks": (
+                float(re.findall(r"([\d.]+) ms a step", printed)[-1]) / 1e3,
+                min(threaded["cnn"]["seconds"], ddp["cnn"]["seconds"]),
+            ),
+            "a thousand tiny ops, forward and backward": (
+                library_seconds(bench, "tiny-op") * 1000,
+                threaded["tiny-op"]["seconds"] * 1000,
+            ),
+            # Ours includes saving the model and exiting.
+            "from launch to the end of the first step on 2 ranks": (
+                bench.train(MAIN["char-lstm"], TWO_RANKS, 1).seconds,
+                launch.last_json()["char-lstm"]["first_step_at"] - launch.started_at,
+            ),
+        }
+        return {
+            (name, side): pair[i] for name, pair in pairs.items() for i, side in enumerate(("ours", "theirs"))
+        }
+
+    return beside_pytorch("ms", medians(bench, one_round))
+
+
+def memory(bench: Bench) -> Table:
+    def one_round() -> Figures:
+        figures: Figures = {}
+        for name, workload in MAIN.items():
+            figures[name, "ours"] = bench.train(workload, TWO_RANKS, 4).peak_bytes
+            figures[name, "theirs"] = bench.pytorch([name], 2, steps=4, tuned=False).peak_bytes
+        return figures
+
+    return beside_pytorch("peak resident MB of a rank", medians(bench, one_round), 1e-6)
+
+
+def growth(bench: Bench) -> Table:
+    scaled = replace(bench, folder=bench.folder / "growth")
+    scaled.folder.mkdir(exist_ok=True)
+    rows = []
+    for model in ("lstm", "gpt"):
+        base = replace(MAIN["gpt"], model=model, tokens="word", hidden=256, layers=2, batch_size=8)
+        cases = {
+            "": (base, 1000),
+            "sequence": (replace(base, seq_len=10 * base.seq_len), 1000),
+            "batch": (replace(base, batch_size=10 * base.batch_size), 1000),
+            "vocabulary": (base, 10_000),
+            "layers": (replace(base, layers=10 * base.layers), 1000),
+        }
+        measured = {}
+        for change, (workload, words) in cases.items():
+            (scaled.folder / "word.txt").write_text(" ".join(f"w{i * 7919 % words}" for i in range(100_000)))
+            peak = scaled.train(workload, TWO_RANKS, 12).peak_bytes
+            measured[change] = (workload.matrix_flops(words), scaled.last_run()["seconds"], peak)
+            ratios = [
+                f"{after / before:.1f}" for after, before in zip(measured[change], measured[""], strict=True)
+            ]
+            if change:
+                rows.append([f"{model}, 10 × the {change}", *ratios])
+    return Table(["grows by", "matrix work", "step time", "peak memory"], rows)
+
+
+def all_reduce_figures(bench: Bench, launch: list[object]) -> list[float]:
+    """For 16 MiB: our microseconds, MPI's own, GB/s, and the bytes and messages that a rank sends."""
+    printed = run([bench.lockstep, "run", *launch, "--", bench.program("bench_collectives")]).output
+    return [float(word) for word in re.findall(r"^16 MiB +([\d. ]+)$", printed, re.MULTILINE)[0].split()]
+
+
+def links_on_rig(bench: Bench) -> Table:
+    names, hosts = ["char-lstm", "word-lstm"], ["--hosts", "node1,node2", "--threads", 1]
+    shaping = ["root", "tbf", "rate", "1gbit", "burst", "256kb", "latency", "50ms"]
+    for node in ("node1", "node2"):
+        run(["tc", "-n", node, "qdisc", "replace", "dev", "eth0", *shaping])
+        run(["tc", "-n", "switch", "qdisc", "replace", "dev", node, *shaping])
+    meeting = {
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "node1",
+        "MASTER_PORT": "29500",
+        "GLOO_SOCKET_IFNAME": "eth0",
+    }
+    variables = [f"{name}={value}" for name, value in (meeting | KEEP_FREED_MEMORY).items()]
+    peer = [*variables, sys.executable, *map(str, bench.peer_arguments(names, 12))]
+
+    def one_round() -> Figures:
+        with subprocess.Popen(["/run/rig/on", "node2", "env", "RANK=1", *peer]):
+            theirs = run(["env", "RANK=0", *peer]).last_json()
+        figures = {}
+        for name in names:
+            ours = bench.time_lockstep(name, hosts)
+            check_same_losses(name, ours, theirs[name])
+            figures[name, "ours"], figures[name, "theirs"] = ours["seconds"], theirs[name]["seconds"]
+        ours_us, mpi_us, *_ = all_reduce_figures(bench, hosts)
+        return figures | {("all-reduce", "ours"): ours_us / 1e6, ("all-reduce", "theirs"): mpi_us / 1e6}
+
+    figures = medians(bench, one_round)
+    ours, mpi = figures.pop(("all-reduce", "ours")), figures.pop(("all-reduce", "theirs"))
+    table = beside_pytorch("ms a step", figures)
+    floor = (16 << 20) * 8 / 1e9
+    table.note = (
+        f"A 16 MiB all-reduce takes {ms(ours)} ms, {ours / floor:.2f} times the wire's floor of {ms(floor)} ms. "
+        f"`MPI_Allreduce` takes {ms(mpi)} ms."
+    )
+    return table
+
+
+def links(bench: Bench) -> Table:
+    settings = json.dumps([str(bench.lockstep), str(bench.folder), bench.steps, bench.rounds])
+    inside = [BENCH.parent / "tests/cluster/rig", sys.executable, __file__, settings]
+    return Table(**run(inside).last_json())
+
+
+def traffic(bench: Bench) -> Table:
+    rows = []
+    for ranks in (2, 4, 8, 16):
+        *_, sent, messages = all_reduce_figures(bench, ["-n", ranks])
+        rows.append([str(ranks), f"{sent / 2**20:.2f}", f"{32 * (ranks - 1) / ranks:.2f}", f"{messages:.0f}"])
+    return Table(["ranks", "MiB that a rank sends", "the least possible", "messages"], rows)
+
+
+if __name__ == "__main__":
+    lockstep, folder, steps, rounds = json.loads(sys.argv[1])
+    print(json.dumps(vars(links_on_rig(Bench(Path(lockstep), Path(folder), "cpu", steps, rounds)))))
