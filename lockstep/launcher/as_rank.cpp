@@ -35,7 +35,10 @@ int report_failure(const dist::Group& failed, const std::string& message) {
 bool is_rank() { return environment("OMPI_COMM_WORLD_RANK") || environment("PMIX_RANK"); }
 
 bool is_first_process() {
-  return environment("OMPI_COMM_WORLD_RANK").value_or(environment("PMIX_RANK").value_or("0")) == "0";
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID"}) {
+    if (const auto rank = environment(name)) return *rank == "0";
+  }
+  return true;
 }
 
 bool prints_to_terminal() {
@@ -72,17 +75,17 @@ int run_as_rank(const LaunchOptions& options, const std::function<int(const dist
   }
 }
 
-void print_once(const std::function<void()>& print) {
-  std::optional<dist::Group> world;
+void say_once(const std::string& message) {
+  dist::Group world;
   try {
-    if (is_rank()) world = dist::init();
-  } catch (const Error&) {
-    // There is no job to join, which may be the very thing to report. The launcher still numbered us.
-    if (!is_first_process()) return;
+    world = dist::init();
+  } catch (const Error& error) {
+    // There is no job to join. If that is the very thing to report, as under plain srun, every task knows it.
+    if (message == error.what() && !is_first_process()) return;
   }
-  if (!world || world->rank() == 0) print();
+  if (world.rank() == 0) say(message);
   // mpirun ends the job when the first rank fails, so none may leave before the message is out.
-  if (world) world->barrier();
+  world.barrier();
 }
 
 }  // namespace lockstep::launcher

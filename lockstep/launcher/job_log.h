@@ -20,6 +20,7 @@ class JobLog {
   std::string describe_unstarted() const;
   /// A rank has given up or died, so mpirun ought to be ending the job.
   bool is_ending() const { return ending_; }
+  bool has_fatal_line() const { return fatal_; }
 
   /// Why a job failed, given mpirun's exit code if it has one. Empty if a rank has said so itself.
   std::string explain(std::optional<int> code) const;

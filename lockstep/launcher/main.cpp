@@ -59,7 +59,7 @@ int run_subcommand(const Words& words) {
     return kFinished;
   } catch (const InputError& error) {
     std::cout.flush();
-    print_once([&] { say(error.what()); });
+    say_once(error.what());
     return kBadInput;
   }
 }

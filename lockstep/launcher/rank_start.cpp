@@ -1,7 +1,9 @@
 #include "lockstep/launcher/rank_start.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -21,12 +23,23 @@ namespace {
 constexpr size_t kLongestRelayedLine = 1 << 16;
 constexpr std::chrono::milliseconds kRelayTick{100};
 
+// When the last rank fails, mpirun may exit before its relay has spoken. So a relay on the supervisor's host
+// writes straight to the supervisor.
+int open_way_to_supervisor() {
+  const std::string path = text("/proc/{}/fd/{}", getppid(), STDERR_FILENO);
+  struct stat file {};
+  const bool is_ours = stat(path.c_str(), &file) == 0 && S_ISFIFO(file.st_mode) &&
+                       environment(kSupervisorPipeVariable) == text("{}", file.st_ino);
+  const int direct = is_ours ? open(path.c_str(), O_WRONLY | O_CLOEXEC | O_NONBLOCK) : -1;
+  return direct >= 0 ? direct : STDERR_FILENO;
+}
+
 class Relay {
  public:
   Relay() : rank_(environment("OMPI_COMM_WORLD_RANK").value_or("0")) {}
 
   void report(RankReport::Kind kind, std::string_view line) const {
-    write_all(STDERR_FILENO, text("{}{}{} {}\n", kReportMark, static_cast<char>(kind), rank_, line));
+    write_all(reports_, text("{}{}{} {}\n", kReportMark, static_cast<char>(kind), rank_, line));
   }
 
   [[noreturn]] void run(int from_rank) {
@@ -44,6 +57,7 @@ class Relay {
     } else {
       kill(-rank_process_, SIGKILL);
     }
+    if (reports_ != STDERR_FILENO) close(reports_);
     close(STDERR_FILENO);
     if (deadline_) end_daemon_by(*deadline_);
     _exit(0);
@@ -56,7 +70,7 @@ class Relay {
     while (!deadline_ || Clock::now() < *deadline_) {
       std::array<pollfd, 2> watched{{{from_rank, POLLIN, 0}, {STDERR_FILENO, 0, 0}}};
       poll(watched.data(), watched.size(), deadline_ ? static_cast<int>(kRelayTick.count()) : -1);
-      if (watched[1].revents != 0) return false;
+      if (watched[1].revents != 0 && (watched[0].revents & POLLHUP) == 0) return false;
       if (watched[0].revents == 0) continue;
 
       std::array<char, 4096> buffer{};
@@ -88,6 +102,7 @@ class Relay {
   }
 
   std::string rank_;
+  int reports_ = open_way_to_supervisor();
   pid_t rank_process_ = getpid();
   pid_t daemon_ = getppid();
   std::optional<Clock::time_point> deadline_;

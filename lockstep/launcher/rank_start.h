@@ -16,6 +16,9 @@ constexpr std::string_view kFatalPrefix = "lockstep: fatal: ";
 /// How long mpirun then has to end the job by itself.
 constexpr double kSecondsToEnd = 4;
 
+/// Holds the inode of the pipe that the supervisor reads, which is mpirun's stderr.
+constexpr const char* kSupervisorPipeVariable = "LOCKSTEP_SUPERVISOR_PIPE";
+
 /// A relay's line is kReportMark, the kind, the rank, a space and the text.
 constexpr char kReportMark = '\x1e';
 struct RankReport {

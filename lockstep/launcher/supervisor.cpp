@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -22,7 +23,7 @@ namespace lockstep::launcher {
 namespace {
 
 constexpr int kSupervisorTickMs = 100;
-constexpr double kStartUpAllowance = 8;  // seconds, on top of --timeout
+constexpr double kAllowance = 8;  // seconds on top of --timeout, for mpirun to start or to end a job
 constexpr double kSecondsToStartWhenStopping = 5;
 constexpr double kSecondsBetweenAttempts = 1;
 
@@ -130,6 +131,9 @@ class MpirunProcess {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != supervisor) _exit(kFailed);
     dup2(errors, STDERR_FILENO);
+    if (struct stat file{}; fstat(errors, &file) == 0) {
+      setenv(kSupervisorPipeVariable, text("{}", file.st_ino).c_str(), 1);
+    }
     // Outside the terminal's session nothing would keep it from reading what is typed to the shell.
     if (isatty(STDIN_FILENO) != 0) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     for (const auto& [name, value] : command.settings) setenv(name.c_str(), value.c_str(), 1);
@@ -164,7 +168,7 @@ int job_exit_code(std::optional<int> code, const JobLog& log, bool asked_to_stop
 int run_attempt(const MpirunCommand& command, double timeout, StopRequests& requests) {
   JobLog log;
   MpirunProcess mpirun{command};
-  const Clock::time_point start_by = seconds_from_now(timeout + kStartUpAllowance);
+  const Clock::time_point start_by = seconds_from_now(timeout + kAllowance);
   Clock::time_point end_by = Clock::time_point::max();
   bool asked_to_stop = false;
   std::optional<int> status;
@@ -178,7 +182,9 @@ int run_attempt(const MpirunCommand& command, double timeout, StopRequests& requ
       return kFailed;
     }
     if (status || log.is_ending()) {
-      end_by = std::min(end_by, seconds_from_now(kSecondsToEnd));
+      // Unless a rank has said why, only mpirun's exit code tells a crash from a stop, so it is worth a wait.
+      const double patience = log.has_fatal_line() ? kSecondsToEnd : std::min(timeout, 20.0) + kAllowance;
+      end_by = std::min(end_by, seconds_from_now(patience));
     } else if (log.all_started()) {  // Any earlier, the signal would kill mpirun or miss a rank.
       if (requests.stop() && !std::exchange(asked_to_stop, true)) mpirun.signal(SIGUSR1);
     } else if (requests.seconds_since_stop() > kSecondsToStartWhenStopping) {
@@ -186,8 +192,14 @@ int run_attempt(const MpirunCommand& command, double timeout, StopRequests& requ
       return kStopped;
     } else if (Clock::now() >= start_by) {
       say(text("{} after {} s. Check that ssh reaches every host, or raise --timeout.",
-               log.describe_unstarted(), timeout + kStartUpAllowance));
+               log.describe_unstarted(), timeout + kAllowance));
       return kFailed;
+    }
+  }
+  if (status && *status != 0) {  // The relays may still hold the ranks' last words.
+    for (const auto until = seconds_from_now(1); mpirun.errors() >= 0 && Clock::now() < until;) {
+      requests.wait(mpirun.errors());
+      mpirun.read_errors(log);
     }
   }
   log.finish();

@@ -9,6 +9,8 @@ from pathlib import Path
 from harness import ENDLESS, TINY, CommandTest
 
 KILLS = int(os.environ.get("LOCKSTEP_KILLS", "3"))
+# These tests end many jobs, and Open MPI 4 would sleep for up to two seconds after each.
+os.environ["OMPI_MCA_odls_base_sigkill_timeout"] = "0"
 
 
 class Stopping(CommandTest):

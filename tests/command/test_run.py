@@ -79,6 +79,11 @@ class Ending(CommandTest):
         job = self.lockstep("run", "-n", 3, "--", "sh", "-c", script, code=1)
         self.assertRegex(job.err, r"\A\[rank 1\] oops\nlockstep: rank 1 \(.+\) exited with code 3.\n\Z")
 
+    def test_last_words_survive_an_mpirun_that_does_not_wait(self) -> None:
+        hurried = {"OMPI_MCA_odls_base_sigkill_timeout": "0"}
+        job = self.lockstep("run", "--", "sh", "-c", "seq 9000 >&2; exit 3", code=1, **hurried)
+        self.assertEqual(job.err.splitlines()[:-1], [str(number) for number in range(1, 9001)])
+
     def test_each_stop_signal_reaches_every_rank_as_usr1(self) -> None:
         for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
             # The saving outlasts the two seconds that mpirun would allow after TERM.
