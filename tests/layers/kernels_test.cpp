@@ -1,6 +1,8 @@
 // Sizes that are odd, and large enough to reach each kernel's blocks, tails and threads.
+#include <algorithm>
 #include <cmath>
 #include <limits>
+#include <random>
 
 #include "lockstep/kernels/allocation.h"
 #include "tests/layers/helpers.h"
@@ -32,6 +34,9 @@ std::vector<KernelCase> kernel_cases() {
        [](const Tensors& x) { return batch_norm(x[0] + 9, {}, {}, x[1], x[2], {.training = true}); }},
       conv_case("many chunks", {37, 3, 21, 19}, {5, 3, 3, 2}, {.padding = 1}),
       conv_case("many channels", {11, 19, 15, 13}, {33, 19, 2, 1}, {}),
+      conv_case("dense and dilated", {3, 16, 9, 11}, {17, 16, 3, 2}, {.padding = {1, 2}, .dilation = {2, 3}}),
+      conv_case("dense and strided", {3, 16, 9, 11}, {17, 16, 3, 3}, {.stride = 2, .padding = 1}),
+      conv_case("dense and overpadded", {3, 16, 5, 4}, {17, 16, 2, 2}, {.padding = 3}),
       conv_case("one channel", {5, 1, 28, 28}, {16, 1, 5, 5}, {.padding = 2}),
       conv_case("strided", {9, 6, 37, 29}, {9, 2, 3, 3}, {{2, 3}, {4, 0}, {2, 1}, 3}),
       conv_case("depthwise", {3, 17, 19, 23}, {17, 1, 3, 3}, {.padding = 1, .groups = 17}),
@@ -80,6 +85,34 @@ TEST_P(LayerKernels, Float32FollowsFloat64) {
     EXPECT_TRUE(all_near(output_and_grads(kernel.function, inputs, DType::Float32),
                          output_and_grads(kernel.function, inputs, DType::Float64), 2e-4))
         << kernel.name;
+  }
+}
+
+// oneDNN picks among many kernels by shape, and we pick layouts and directions on top of that.
+TEST(Convolution, Float32FollowsFloat64OnRandomGeometries) {
+  std::mt19937 random{7};
+  const auto pick = [&](int64_t least, int64_t most) {
+    return least + static_cast<int64_t>(random() % (most - least + 1));
+  };
+  for (int trial = 0; trial < 60; ++trial) {
+    const int64_t groups = trial % 4 == 0 ? pick(2, 3) : 1, least = trial % 2 == 0 ? 1 : 16,
+                  stride = pick(1, 2);
+    const Shape weight{groups * pick(least, 20), pick(least, 20), pick(1, 4), pick(1, 4)};
+    const Conv2dOptions options{{pick(1, stride), pick(1, stride + trial % 3 / 2)},
+                                {pick(0, 3), pick(0, 3)},
+                                {pick(1, 2), pick(1, 3)},
+                                groups};
+    const auto length = [&](int64_t size, int64_t padding, int64_t dilation) {
+      return std::max<int64_t>(dilation * (size - 1) + 1 - 2 * padding, 1) + pick(0, 4);
+    };
+    const Shape input{pick(1, 2), groups * weight[1],
+                      length(weight[2], options.padding.height, options.dilation.height),
+                      length(weight[3], options.padding.width, options.dilation.width)};
+    const KernelCase kernel = conv_case("", input, weight, options);
+    const Tensors inputs = random_inputs(kernel.sizes, Device{});
+    EXPECT_TRUE(all_near(output_and_grads(kernel.function, inputs, DType::Float32),
+                         output_and_grads(kernel.function, inputs, DType::Float64), 1e-4))
+        << "trial " << trial << ": " << input << " by " << weight;
   }
 }
 

@@ -43,6 +43,20 @@ void choose_conv_layout(ConvLayout& layout, const dnnl::memory::desc& fast, bool
                                                                conv_engine(), written ? layout.plain : fast}};
 }
 
+bool dnnl_has_avx512() {
+  constexpr auto kBits = static_cast<unsigned>(dnnl::cpu_isa::avx512_core);
+  static const bool has = (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & kBits) == kBits;
+  return has;
+}
+
+/// Left to choose, oneDNN takes a blocked layout, which is the faster one apart from these cases.
+bool wants_channels_last(ConvPass pass, const Shape& weight, const ConvGeometry& geometry) {
+  if (geometry.groups > 1) return false;
+  if (pass == ConvPass::WeightGradient && weight[1] == 1) return !dnnl_has_avx512();
+  const bool strided = geometry.rows.stride > 1 || geometry.columns.stride > 1;
+  return is_dense_avx512_conv(weight, geometry) && (pass == ConvPass::Forward || !strided);
+}
+
 ConvPlan make_conv_plan(ConvPass pass, const Shape& input, const Shape& weight, const Shape& out,
                         const ConvGeometry& geometry, bool has_bias) {
   using Dims = dnnl::memory::dims;
@@ -64,8 +78,9 @@ ConvPlan make_conv_plan(ConvPass pass, const Shape& input, const Shape& weight, 
   plan.out.plain = {out_dims, kType, Format::nchw};
   if (has_bias) plan.bias = {Dims{weight[0]}, kType, Format::x};
 
-  const Desc x{input_dims, kType, Format::any}, w{weight_dims, kType, Format::any};
-  const Desc y{out_dims, kType, Format::any};
+  const Format format = wants_channels_last(pass, weight, geometry) ? Format::nhwc : Format::any;
+  const Desc x{input_dims, kType, format}, w{weight_dims, kType, Format::any};
+  const Desc y{out_dims, kType, format};
   const Dims strides{rows.stride, columns.stride}, padding{rows.padding, columns.padding};
   const Dims gaps{rows.dilation - 1, columns.dilation - 1};
 
@@ -95,6 +110,11 @@ ConvPlan make_conv_plan(ConvPass pass, const Shape& input, const Shape& weight, 
 }
 
 }  // namespace
+
+bool is_dense_avx512_conv(const Shape& weight, const ConvGeometry& geometry) {
+  return dnnl_has_avx512() && geometry.groups == 1 && weight[0] >= 16 && weight[1] >= 16 &&
+         weight[2] * weight[3] > 1;
+}
 
 std::shared_ptr<const ConvPlan> conv_plan(ConvPass pass, const Shape& input, const Shape& weight,
                                           const Shape& out, const ConvGeometry& geometry, bool has_bias) {

@@ -26,6 +26,10 @@ struct ConvPlan {
   dnnl::memory::desc bias, scratch;
 };
 
+/// Whether oneDNN's AVX-512 channels-last kernels suit this convolution: they need full vectors and several
+/// taps.
+bool is_dense_avx512_conv(const Shape& weight, const ConvGeometry& geometry);
+
 /// Makes a plan, or finds it in a cache. Only the forward pass may lack a bias.
 std::shared_ptr<const ConvPlan> conv_plan(ConvPass pass, const Shape& input, const Shape& weight,
                                           const Shape& out, const ConvGeometry& geometry, bool has_bias);

@@ -8,6 +8,7 @@
 #include "lockstep/kernels/allocation.h"
 #include "lockstep/kernels/cpu/conv_direct.h"
 #include "lockstep/kernels/cpu/conv_plan.h"
+#include "lockstep/kernels/geometry.h"
 
 namespace lockstep::kernels {
 namespace {
@@ -102,6 +103,33 @@ void conv_input_gradient(const Conv2dBackward& key, const ConvChunks& chunks) {
   });
 }
 
+/// With a stride of 1, the input's gradient is a forward convolution of the output's, by the weight mirrored
+/// and with filters and channels swapped. oneDNN 2 has its fastest kernel only in that direction.
+bool should_mirror_conv(const Shape& weight, const ConvGeometry& geometry) {
+  const auto fits = [](const Window& axis) { return axis.stride == 1 && axis.padding < axis.span(); };
+  return cpu::is_dense_avx512_conv(weight, geometry) && fits(geometry.rows) && fits(geometry.columns);
+}
+
+void mirrored_conv_input_gradient(const Conv2dBackward& key) {
+  const Shape& sizes = key.weight.sizes;
+  const int64_t filters = sizes[0], channels = sizes[1], taps = sizes[2] * sizes[3];
+  const Allocation mirrored{Device{}, key.weight.numel() * sizeof(float)};
+  cpu::parallel_for(channels, cpu::ceil_div(1 << 15, filters * taps), [&](int64_t begin, int64_t end) {
+    for (int64_t c = begin; c < end; ++c) {
+      for (int64_t f = 0; f < filters; ++f) {
+        const float* window = key.weight.as<float>() + (f * channels + c) * taps;
+        std::reverse_copy(window, window + taps, mirrored.data<float>() + (c * filters + f) * taps);
+      }
+    }
+  });
+
+  const Shape swapped{channels, filters, sizes[2], sizes[3]};
+  const Array weight{mirrored.data(), DType::Float32, swapped, contiguous_strides(swapped)};
+  ConvGeometry geometry = key.geometry;
+  for (Window* axis : {&geometry.rows, &geometry.columns}) axis->padding = axis->span() - 1 - axis->padding;
+  Conv2d{key.grad, weight, {}, key.grad_input, geometry}.run_on_cpu();
+}
+
 /// Adds the chunks' share to the gradients of the weight and the bias.
 void add_conv_weight_gradient(const Conv2dBackward& key, const ConvChunks& chunks) {
   constexpr auto kPass = cpu::ConvPass::WeightGradient;
@@ -149,8 +177,11 @@ void Conv2d::run_on_cpu() const {
 
 void Conv2dBackward::run_on_cpu() const {
   if (input.dtype == DType::Float64) return cpu::convolve_directly(*this);
-  if (grad_input)
+  if (grad_input && should_mirror_conv(weight.sizes, geometry)) {
+    mirrored_conv_input_gradient(*this);
+  } else if (grad_input) {
     for_conv_chunks(grad.sizes, [&](const ConvChunks& chunks) { conv_input_gradient(*this, chunks); });
+  }
   if (!grad_weight) return;
   std::fill_n(grad_weight.as<float>(), grad_weight.numel(), 0.0F);
   std::fill_n(grad_bias.as<float>(), grad_bias.numel(), 0.0F);
