@@ -1,4 +1,4 @@
-"""The comparisons. Each returns a table. Contenders take turns, and a figure is the median over the rounds."""
+"""The comparisons. Contenders take turns, and a figure is the median over the rounds."""
 
 import json
 import re
@@ -197,8 +197,8 @@ def links_on_rig(bench: Bench) -> Table:
     table = beside_pytorch("ms a step", figures)
     floor = (16 << 20) * 8 / 1e9
     table.note = (
-        f"A 16 MiB all-reduce takes {ms(ours)} ms, {ours / floor:.2f} times the wire's floor of {ms(floor)} ms. "
-        f"`MPI_Allreduce` takes {ms(mpi)} ms."
+        f"A 16 MiB all-reduce takes {ms(ours)} ms, {ours / floor:.2f} times the wire's floor "
+        f"of {ms(floor)} ms. `MPI_Allreduce` takes {ms(mpi)} ms."
     )
     return table
 

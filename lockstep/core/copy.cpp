@@ -126,20 +126,23 @@ Tensor safe_to_read_while_writing(const Tensor& source, const Tensor& target) {
   return same_elements ? source : source.clone();
 }
 
-const Tensor& Tensor::copy_(const Tensor& source) const {
-  if (is_sparse()) {
-    assign_sparse("copy_", *this, TensorImpl::of(source).shallow_copy_and_detach(false));
-    return *this;
+const Tensor& overwrite(const char* op, const Tensor& target, const Tensor& source) {
+  if (target.is_sparse()) {
+    assign_sparse(op, target, source.detach());
+    return target;
   }
-  if (source.sizes() != sizes()) broadcast_strides("copy_", source.sizes(), source.strides(), sizes());
-  check_distinct_elements("copy_", impl_->layout);
-  const Tensor values = source.is_sparse()              ? source.to_dense()
-                        : ranges_overlap(source, *this) ? source.clone()
-                                                        : source;
-  begin_overwrite("copy_", *this, values);
-  copy_values(*this, values);
-  return *this;
+  if (source.sizes() != target.sizes())
+    broadcast_strides(op, source.sizes(), source.strides(), target.sizes());
+  check_distinct_elements(op, TensorImpl::of(target).layout);
+  const Tensor values = source.is_sparse()               ? source.to_dense()
+                        : ranges_overlap(source, target) ? source.clone()
+                                                         : source;
+  begin_overwrite(op, target, values);
+  copy_values(target, values);
+  return target;
 }
+
+const Tensor& Tensor::copy_(const Tensor& source) const { return overwrite("copy_", *this, source); }
 
 const Tensor& Tensor::fill_(Scalar value) const {
   LOCKSTEP_CHECK(!is_sparse(),

@@ -35,8 +35,11 @@ void record(const char* op, TensorList inputs, TensorList outputs, TensorList sa
 
 /// Call before a kernel writes to an existing tensor outside autograd: refuses a write that would lose a
 /// gradient or whose elements overlap, and raises the version. An in-place op for which needs_grad() holds
-/// instead computes a new tensor, from clones of whatever aliases the target, and passes it to copy_().
+/// instead computes a new tensor, from clones of whatever aliases the target, and passes it to overwrite().
 void begin_write(const char* op, const Tensor& target);
+
+/// target.copy_(source), under the name `op`.
+const Tensor& overwrite(const char* op, const Tensor& target, const Tensor& source);
 
 /// `source`, or a copy of it if an elementwise write to `target` could change it before it is read.
 Tensor safe_to_read_while_writing(const Tensor& source, const Tensor& target);

@@ -30,6 +30,21 @@ struct BackwardOptions {
   bool retain_graph = false;  ///< Keep the saved tensors, so that backward can run through them again.
 };
 
+/// The dimensions to work on, written `1` or `{0, -1}`. To a reduction, `{}` means all of them.
+class Dims {
+ public:
+  Dims() = default;
+  Dims(int64_t dim) : list_{dim} {}
+  Dims(std::initializer_list<int64_t> dims) : list_(dims) {}
+  Dims(const std::vector<int64_t>& dims) : list_(dims) {}
+  Dims(const Shape& dims) : list_(dims) {}
+
+  const Shape& list() const { return list_; }
+
+ private:
+  Shape list_;
+};
+
 /// A function argument that is a tensor or a number. It refers to the tensor, so never store one.
 class Operand {
  public:
@@ -54,6 +69,13 @@ class Tensor {
   /// An undefined tensor, such as a gradient that does not exist yet.
   Tensor() = default;
   explicit Tensor(std::shared_ptr<TensorImpl> impl) : impl_(std::move(impl)) {}
+  Tensor(const Tensor&) = default;
+  Tensor(Tensor&&) noexcept = default;
+  /// Points this handle at another tensor. `x[i] = y` would write nothing, so it does not compile: use
+  /// copy_().
+  Tensor& operator=(const Tensor&) & = default;
+  Tensor& operator=(Tensor&&) & noexcept = default;
+  ~Tensor() = default;
 
   bool defined() const { return impl_ != nullptr; }
   const Shape& sizes() const;
@@ -213,11 +235,9 @@ class Tensor {
   Tensor masked_fill(const Tensor& mask, Scalar value) const;
   Tensor matmul(const Tensor& other) const;
   Tensor sum() const;
-  Tensor sum(const Shape& dims, bool keepdim = false) const;
-  Tensor sum(int64_t dim, bool keepdim = false) const { return sum(Shape{dim}, keepdim); }
+  Tensor sum(const Dims& dims, bool keepdim = false) const;
   Tensor mean() const;
-  Tensor mean(const Shape& dims, bool keepdim = false) const;
-  Tensor mean(int64_t dim, bool keepdim = false) const { return mean(Shape{dim}, keepdim); }
+  Tensor mean(const Dims& dims, bool keepdim = false) const;
   Tensor max() const;
   Tensor min() const;
   Tensor all() const;

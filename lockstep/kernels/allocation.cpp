@@ -149,8 +149,7 @@ void copy_bytes(Device to_device, void* to, Device from_device, const void* from
   } else if (&from_device.backend() == &backend) {
     backend.wait(target, backend.record(source));  // The source has been computed.
     backend.copy(target, to, from, bytes, CopyKind::DeviceToDevice);
-    backend.wait(source,
-                 backend.record(target));  // Nothing overwrites or reuses the source before it is read.
+    backend.wait(source, backend.record(target));  // It is read before anything overwrites it.
   } else {
     const Allocation staging{Device{}, bytes};
     copy_bytes(Device{}, staging.data(), from_device, from, bytes);

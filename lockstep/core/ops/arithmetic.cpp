@@ -66,7 +66,7 @@ const Tensor& add_scaled_in_place(const char* op, const Tensor& target, const Op
     add_scaled_in_place(op, target, other.tensor().to_dense(), alpha);
   } else if (tracked) {
     map.check_fits(target, {target, other});
-    rewrite_in_place(op, target, add_scaled(op, target, other, alpha));
+    overwrite(op, target, add_scaled(op, target, other, alpha));
   } else {
     map.into(target, {target, other});
   }
@@ -83,7 +83,7 @@ const Tensor& scale_in_place(const ElementMap& map, const Tensor& target, const 
     map.check_fits(target, {target, other});
     const Tensor before = operand_needs_grad(other) ? target.clone() : target;  // only then is it saved
     const Tensor factor = apart_from(target, tensor_of(other));
-    rewrite_in_place(map.name, target, scaled(before, tensor_or(factor, other.scalar())));
+    overwrite(map.name, target, scaled(before, tensor_or(factor, other.scalar())));
   } else {
     map.into(target, {target, other});
   }

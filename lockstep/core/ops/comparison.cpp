@@ -118,7 +118,7 @@ const Tensor& Tensor::masked_fill_(const Tensor& mask, Scalar value) const {
   check_bool_mask(map.name, mask);
   if (needs_grad(*this)) {
     map.check_fits(*this, {mask, *this});
-    return rewrite_in_place(map.name, *this, masked_fill(mask, value));
+    return overwrite(map.name, *this, masked_fill(mask, value));
   }
   map.into(*this, {mask, number_for(map.name, value, map.dtype), *this});
   return *this;

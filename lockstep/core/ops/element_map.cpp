@@ -189,12 +189,6 @@ Tensor map_binary(const ElementMap& map, const Operand& a, const Operand& b, Bin
   return out;
 }
 
-const Tensor& rewrite_in_place(const char* op, const Tensor& target, const Tensor& result) {
-  // copy_() would refuse a leaf too, but under its own name.
-  if (target.requires_grad() && target.is_leaf()) begin_write(op, target);
-  return target.copy_(result);
-}
-
 Tensor apart_from(const Tensor& target, const Tensor& source) {
   if (!source.defined()) return source;
   return source.is_alias_of(target) ? source.clone() : safe_to_read_while_writing(source, target);

@@ -65,8 +65,6 @@ using BinaryGradient = void (*)(autograd::Backward& backward, const Tensor& a, c
 /// A differentiable function of two operands, both of which its gradient needs.
 Tensor map_binary(const ElementMap& map, const Operand& a, const Operand& b, BinaryGradient gradient);
 
-/// Gives `target` the values and history of `result`, for an in-place op that autograd must see.
-const Tensor& rewrite_in_place(const char* op, const Tensor& target, const Tensor& result);
 /// `source`, or a clone if it shares memory with `target`, so that a gradient can save it before a rewrite.
 Tensor apart_from(const Tensor& target, const Tensor& source);
 

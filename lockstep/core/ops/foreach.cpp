@@ -88,7 +88,7 @@ void foreach_sqrt_(TensorList tensors) {
   update_each(kName, tensors, {}, [&](size_t i) {
     const Tensor& x = tensors[i];
     if (needs_grad(x)) {
-      rewrite_in_place(kName, x, sqrt(x));
+      overwrite(kName, x, sqrt(x));
     } else {
       ElementMap{kName, ElementOp::Sqrt, promoted_real_dtype(kName, {x})}.into(x, {x});
     }
@@ -102,7 +102,7 @@ void foreach_lerp_(TensorList tensors, TensorList ends, double weight) {
     const ElementMap map{kName, ElementOp::Lerp, promoted_real_dtype(kName, {x, ends[i]})};
     if (needs_grad(x, ends[i])) {
       map.check_fits(x, {x, ends[i]});
-      rewrite_in_place(kName, x, lerp(x, ends[i], weight));
+      overwrite(kName, x, lerp(x, ends[i], weight));
     } else {
       map.into(x, {x, ends[i], weight});
     }

@@ -148,7 +148,7 @@ Tensor index_add(const Tensor& x, int64_t dim, const Tensor& index, const Tensor
 const Tensor& Tensor::index_add_(int64_t dim, const Tensor& index, const Tensor& source, Scalar alpha) const {
   check_index_add("index_add_", *this, dim, index, source, alpha);
   if (needs_grad(*this, source))
-    return rewrite_in_place("index_add_", *this, index_add(*this, dim, index, source, alpha));
+    return overwrite("index_add_", *this, index_add(*this, dim, index, source, alpha));
   begin_write("index_add_", *this);
   launch_index_add("index_add_", *this, dim, apart_from(*this, index), apart_from(*this, source), alpha);
   return *this;

@@ -213,7 +213,7 @@ Tensor clamp(const Tensor& x, std::optional<Scalar> min, std::optional<Scalar> m
 
 const Tensor& Tensor::clamp_(std::optional<Scalar> min, std::optional<Scalar> max) const {
   const ClampCall call = plan_clamp("clamp_", *this, min, max);
-  if (needs_grad(*this)) return rewrite_in_place("clamp_", *this, lockstep::clamp(clone(), min, max));
+  if (needs_grad(*this)) return overwrite("clamp_", *this, lockstep::clamp(clone(), min, max));
   call.map.into(*this, {*this, call.low, call.high});
   return *this;
 }

@@ -26,8 +26,8 @@ Tensor Tensor::any() const { return lockstep::any(*this); }
 Tensor Tensor::pow(Operand exponent) const { return lockstep::pow(*this, exponent); }
 Tensor Tensor::softmax(int64_t dim) const { return lockstep::softmax(*this, dim); }
 Tensor Tensor::log_softmax(int64_t dim) const { return lockstep::log_softmax(*this, dim); }
-Tensor Tensor::sum(const Shape& dims, bool keepdim) const { return lockstep::sum(*this, dims, keepdim); }
-Tensor Tensor::mean(const Shape& dims, bool keepdim) const { return lockstep::mean(*this, dims, keepdim); }
+Tensor Tensor::sum(const Dims& dims, bool keepdim) const { return lockstep::sum(*this, dims, keepdim); }
+Tensor Tensor::mean(const Dims& dims, bool keepdim) const { return lockstep::mean(*this, dims, keepdim); }
 Tensor Tensor::gather(int64_t dim, const Tensor& index) const { return lockstep::gather(*this, dim, index); }
 
 Tensor Tensor::index_select(int64_t dim, const Tensor& index) const {

@@ -8,21 +8,6 @@
 
 namespace lockstep {
 
-/// The dimensions to work on, written `1` or `{0, -1}`. To a reduction, `{}` means all of them.
-class Dims {
- public:
-  Dims() = default;
-  Dims(int64_t dim) : list_{dim} {}
-  Dims(std::initializer_list<int64_t> dims) : list_(dims) {}
-  Dims(const std::vector<int64_t>& dims) : list_(dims) {}
-  Dims(const Shape& dims) : list_(dims) {}
-
-  const Shape& list() const { return list_; }
-
- private:
-  Shape list_;
-};
-
 struct ValuesAndIndices {
   Tensor values;
   Tensor indices;  ///< int64

@@ -29,8 +29,7 @@ Tensor random_reals(const char* op, Distribution distribution, const Shape& size
 const Tensor& overwrite_randomly(const char* op, const Tensor& target, Distribution distribution, double a,
                                  double b) {
   check_real_input(op, target);
-  if (needs_grad(target))
-    return rewrite_in_place(op, target, fill_randomly(empty_like(target), distribution, a, b));
+  if (needs_grad(target)) return overwrite(op, target, fill_randomly(empty_like(target), distribution, a, b));
   begin_write(op, target);
   fill_randomly(target, distribution, a, b);
   return target;
