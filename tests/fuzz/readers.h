@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdio>
 #include <fstream>
 #include <string>
 #include <string_view>
@@ -18,6 +19,7 @@
 namespace lockstep::test::fuzz {
 
 inline std::string as_file(const std::string& path, std::string_view bytes) {
+  std::remove(path.c_str());  // ext4 flushes a file that is truncated and written again.
   std::ofstream{path, std::ios::binary} << bytes;
   return path;
 }

@@ -127,6 +127,7 @@ TEST(Checkpoints, NoticeAFlipInAnyByte) {
     for (size_t at = 0; at < sound.size(); ++at) {
       std::string changed = sound;
       changed[at] = static_cast<char>(changed[at] ^ 1 << at % 8);
+      fs::remove(folder + name);  // Quicker than truncating, which ext4 flushes.
       write_file(folder + name, changed);
       EXPECT_TRUE(refuses_input([&] { train::read_snapshot(folder); }, {name})) << "byte " << at;
     }
