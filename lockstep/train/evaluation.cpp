@@ -19,6 +19,8 @@
 namespace lockstep::train {
 namespace {
 
+constexpr int64_t kMostLogitsAtOnce = 1 << 25;
+
 /// Row r starts from a zero state at input r * stride, and is warm_up + stride long. The first row scores all
 /// of its targets, and the others all but the first warm_up, which the row before has scored.
 struct ScoringRows {
@@ -57,6 +59,27 @@ void score_rows(const LanguageModel& model, const Corpus& corpus, const ScoringO
   }
 }
 
+/// A place for large data's token file, removed afterwards. The other hosts are likeliest to see the run's
+/// folder.
+class ScratchFolder {
+ public:
+  explicit ScratchFolder(const std::string& run)
+      : path_(text("{}/.lockstep-eval-{}",
+                   access(run.c_str(), W_OK) == 0 ? run : std::filesystem::temp_directory_path().string(),
+                   getpid())) {}
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
 }  // namespace
 
 std::optional<Evaluation> score_tokens(const LanguageModel& model, const Corpus& corpus,
@@ -67,16 +90,19 @@ std::optional<Evaluation> score_tokens(const LanguageModel& model, const Corpus&
   const ScoringRows rows =
       carries_state ? ScoringRows{1024, 128, targets} : ScoringRows{options.seq_len, 0, targets};
 
+  const int64_t batch_size = std::clamp<int64_t>(
+      kMostLogitsAtOnce / options.seq_len / corpus.vocabulary().size(), 1, options.batch_size);
+
   // Batches go round a fixed number of lanes, and each lane has one rank. So all_reduce adds only zeros to a
   // lane's sums, and the lanes are added in order.
-  const int64_t batches = (rows.count() + options.batch_size - 1) / options.batch_size;
+  const int64_t batches = (rows.count() + batch_size - 1) / batch_size;
   const int64_t lanes = std::min<int64_t>(batches, 1 << 12);
   const Tensor totals = zeros({lanes, 2}, {.dtype = DType::Float64});
   double* sums = totals.data_ptr<double>();
   for (int64_t batch = 0; batch < batches && !stop_requested(); ++batch) {
-    const int64_t lane = batch % lanes, first = batch * options.batch_size;
+    const int64_t lane = batch % lanes, first = batch * batch_size;
     if (lane % group.size() != group.rank()) continue;
-    score_rows(model, corpus, options, rows, {first, std::min(first + options.batch_size, rows.count())},
+    score_rows(model, corpus, options, rows, {first, std::min(first + batch_size, rows.count())},
                sums + 2 * lane);
   }
   if (stop_requested(group)) return std::nullopt;
@@ -100,19 +126,9 @@ Evaluation run_evaluation(const EvalConfig& config, const dist::Group& group) {
   check_encoding(config.encoding);
   const TrainedModel trained = TrainedModel::load(config.run, config.device, group);
 
-  // Large data needs a token file, in a folder that the other hosts are likely to see. It goes once mapped.
-  const bool is_writable = access(config.run.c_str(), W_OK) == 0;
-  const std::string scratch =
-      text("{}/.lockstep-eval-{}", is_writable ? config.run : std::filesystem::temp_directory_path().string(),
-           getpid());
-  Corpus corpus = [&] {
-    const std::unique_ptr<const std::string, void (*)(const std::string*)> remover{
-        &scratch, [](const std::string* folder) {
-          std::error_code ignored;
-          std::filesystem::remove_all(*folder, ignored);
-        }};
-    return Corpus::load({config.data, trained.vocabulary.kind, config.encoding, scratch}, group);
-  }();
+  const ScratchFolder scratch{config.run};
+  Corpus corpus =
+      Corpus::load({config.data, trained.vocabulary.kind, config.encoding, scratch.path()}, group);
   corpus.use_vocabulary(trained.vocabulary);
   if (corpus.size() < 2) fail<InputError>("--data {}: has 1 token, and scoring needs 2.", config.data);
 

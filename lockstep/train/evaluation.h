@@ -11,7 +11,7 @@ namespace lockstep::train {
 struct ScoringOptions {
   dist::Range tokens{};  ///< At least two. All but the first are scored.
   int64_t seq_len = 0;
-  int64_t batch_size = EvalConfig{}.batch_size;
+  int64_t batch_size = EvalConfig{}.batch_size;  ///< Lowered if the logits would be huge.
   Device device{};
 };
 

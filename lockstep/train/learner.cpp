@@ -13,6 +13,7 @@
 #include "lockstep/nn/optim/adam.h"
 #include "lockstep/nn/optim/clip.h"
 #include "lockstep/nn/optim/sgd.h"
+#include "lockstep/train/stop.h"
 
 namespace lockstep::train {
 namespace {
@@ -59,7 +60,6 @@ Learner::Learner(std::unique_ptr<LanguageModel> model, const Settings& settings,
 Learner::StepResult Learner::step(int64_t step, const TokenBatch& batch, bool continues, bool stop) {
   const Tensor inputs = batch.inputs.to(device_), targets = batch.targets.to(device_);
   optimizer_->zero_grad();
-  if (stop) ddp_.add_to_tally(kStopTally, 1);
 
   for (size_t i = 0; i < pieces_.size(); ++i) {
     const int64_t first = pieces_[i].begin - samples().begin, count = pieces_[i].size();
@@ -74,6 +74,7 @@ Learner::StepResult Learner::step(int64_t step, const TokenBatch& batch, bool co
     if (i + 1 < pieces_.size()) {
       ddp_.accumulate(loss, static_cast<double>(count));
     } else {
+      if (stop || stop_requested()) ddp_.add_to_tally(kStopTally, 1);
       ddp_.backward(loss, static_cast<double>(count));
     }
   }

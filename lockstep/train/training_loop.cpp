@@ -11,7 +11,6 @@
 #include "lockstep/train/metrics_log.h"
 #include "lockstep/train/prefetcher.h"
 #include "lockstep/train/profiler.h"
-#include "lockstep/train/stop.h"
 #include "lockstep/train/together.h"
 
 namespace lockstep::train {
@@ -85,7 +84,7 @@ class TrainingLoop {
   void take_step() {
     const TokenBatch batch = prefetcher_ ? prefetcher_->next() : read_batch(done_);
     const Learner::StepResult result =
-        run_.learner.step(done_, batch, run_.windows.continues(done_), stop_requested() || log_failure_);
+        run_.learner.step(done_, batch, run_.windows.continues(done_), log_failure_ != nullptr);
     if (!std::isfinite(result.loss)) {
       const char* value = std::isnan(result.loss) ? "NaN" : "infinite";
       write_log([&] { metrics_->draw(); });

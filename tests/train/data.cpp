@@ -41,6 +41,11 @@ TEST(Sampler, OrderDependsOnTheSeedAndTheEpoch) {
   EXPECT_EQ(epoch_order({3, {}, {.batch_size = 2, .shuffle = false}}, 5), (Indices{0, 1, 2}));
 }
 
+// A checkpoint holds only the step, so another order would break the resume of every saved run.
+TEST(Sampler, OrderNeverChangesBetweenVersions) {
+  EXPECT_EQ(epoch_order({10, {}, {.seed = 1}}, 2), (Indices{2, 9, 3, 8, 6, 1, 7, 0, 5, 4}));
+}
+
 TEST(Sampler, ShufflesEvenly) {
   const train::Sampler sampler{4, {}, {.batch_size = 4}};
   std::map<Indices, int> seen;

@@ -55,6 +55,9 @@ TEST(Windows, RandomOffsetsCoverTheTrainingTokensAndNoOthers) {
   std::vector<int> seen(19);
   for (int i = 0; i < 1900; ++i) ++seen.at(windows.offset(i / 10, i % 10));
   for (const int times : seen) EXPECT_NEAR(times, 100, 40);
+  // Saved runs depend on these.
+  EXPECT_EQ(windows.offset(5, 0), 9);
+  EXPECT_EQ(windows.offset(5, 1), 5);
 }
 
 class TrainingOf : public testing::TestWithParam<const char*> {};
@@ -133,6 +136,32 @@ TEST(Training, LearnsAndFillsTheRunFolder) {
   EXPECT_THAT(log, testing::Not(HasSubstr("\r")));
   EXPECT_TRUE(io::Json::parse(read_file(config.out + "/trace.json"), "trace").has("traceEvents"));
   EXPECT_THAT(read_file(config.out + "/trace.json"), HasSubstr("\"backward\""));
+}
+
+TEST(Training, TakesIdsFromAMappedFileAsItTakesText) {
+  const TempDir dir;
+  const train::TrainConfig from_text = tiny_run(dir);
+  train_alone(from_text);
+  const train::Corpus corpus = train::Corpus::load({from_text.data}, {});
+  std::vector<int64_t> ids(corpus.size());
+  corpus.read(0, corpus.size(), ids.data());
+  std::string bytes;
+  for (const int64_t id : ids) bytes += {static_cast<char>(id), 0};
+
+  train::TrainConfig from_ids = from_text;
+  from_ids.data = dir / "all.bin";
+  from_ids.out = dir / "ids";
+  write_file(from_ids.data, bytes);
+  train_alone(from_ids);
+  EXPECT_TRUE(model_bytes(from_ids) == model_bytes(from_text));
+  EXPECT_EQ(train::run_evaluation({.run = from_ids.out, .data = from_ids.data}, {}).loss,
+            train::run_evaluation({.run = from_text.out, .data = from_text.data}, {}).loss);
+  EXPECT_TRUE(refuses_input([&] { train::run_evaluation({.run = from_text.out, .data = from_ids.data}, {}); },
+                            {"id tokens", "char tokens"}));
+
+  std::ostringstream sample;
+  train::run_generation({.run = from_ids.out, .prompt = "3 27", .length = 2}, sample);
+  EXPECT_THAT(sample.str(), testing::MatchesRegex("3 27 [0-9]+ [0-9]+\n"));
 }
 
 TEST(Training, MayGoOnToMoreStepsButNotToFewer) {
