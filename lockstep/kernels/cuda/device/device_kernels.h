@@ -1,5 +1,5 @@
 // Lockstep's own CUDA kernels, as the back end sees them. See docs/cuda-kernels.md.
-// This header needs no CUDA toolkit, and everything that it declares is defined in the .cu files beside it.
+// This header needs no CUDA toolkit.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +13,12 @@ struct CUstream_st;  // What a cudaStream_t points to.
 namespace lockstep::kernels::cuda {
 
 /// The first bad input, such as an index out of range, that a kernel met. All zeros means none.
-/// Kernels write it with plain stores, so it may be in mapped host memory.
+/// It may be in mapped host memory, since the host touches it only while no kernel runs.
 struct DeviceError {
-  int32_t kind;    ///< Not 0 once there is an error.
-  const char* op;  ///< A literal in host memory, which kernels only pass along.
-  int64_t value, limit, dim;
+  int32_t kind;        ///< Not 0 once there is an error.
+  const char* op;      ///< A literal in host memory, which kernels only pass along.
+  int64_t numbers[4];  ///< For the message.
+  double real;
 };
 
 /// Throws the Error that the CPU's kernel would have. `error` is in host memory, and its kind is not 0.

@@ -1,0 +1,73 @@
+// The keys that have a kernel here.
+#pragma once
+
+#include "lockstep/kernels/cuda/device/queue.cuh"
+#include "lockstep/kernels/keys/attention.h"
+#include "lockstep/kernels/keys/batch_norm.h"
+#include "lockstep/kernels/keys/cross_entropy.h"
+#include "lockstep/kernels/keys/elementwise.h"
+#include "lockstep/kernels/keys/indexing.h"
+#include "lockstep/kernels/keys/layer_norm.h"
+#include "lockstep/kernels/keys/loss.h"
+#include "lockstep/kernels/keys/memory.h"
+#include "lockstep/kernels/keys/optimizer.h"
+#include "lockstep/kernels/keys/pooling.h"
+#include "lockstep/kernels/keys/random.h"
+#include "lockstep/kernels/keys/reduction.h"
+
+namespace lockstep::kernels::cuda {
+
+template <class... Keys>
+struct KeyList {};
+
+using DeviceKeys =
+    KeyList<Copy, Fill, AddOverlapping, Elementwise, Reduce, CumulativeSum, Softmax, SoftmaxGrad, ArgSort,
+            IndexSelect, IndexAdd, Gather, Scatter, TruePositions, RandomFill, Bernoulli, DropoutMask,
+            CrossEntropyForward, CrossEntropyBackward, LinearCrossEntropy, Rescale, NllLoss, NllLossBackward,
+            RowNorm, RowNormBackward, BatchNormMoments, BatchNormStatistics, BatchNormApply,
+            BatchNormGradSums, BatchNormGradInput, MaxPool, MaxPoolBackward, AveragePool, AveragePoolBackward,
+            Attention, AttentionBackward, SgdStep, AdamStep, AddSquares, ClipByNorm>;
+
+// Each queues the kernels of one call.
+void run(const Queue& queue, const Copy& key);
+void run(const Queue& queue, const Fill& key);
+void run(const Queue& queue, const AddOverlapping& key);
+void run(const Queue& queue, const Elementwise& key);
+void run(const Queue& queue, const Reduce& key);
+void run(const Queue& queue, const CumulativeSum& key);
+void run(const Queue& queue, const Softmax& key);
+void run(const Queue& queue, const SoftmaxGrad& key);
+void run(const Queue& queue, const ArgSort& key);
+void run(const Queue& queue, const IndexSelect& key);
+void run(const Queue& queue, const IndexAdd& key);
+void run(const Queue& queue, const Gather& key);
+void run(const Queue& queue, const Scatter& key);
+void run(const Queue& queue, const TruePositions& key);
+void run(const Queue& queue, const RandomFill& key);
+void run(const Queue& queue, const Bernoulli& key);
+void run(const Queue& queue, const DropoutMask& key);
+void run(const Queue& queue, const CrossEntropyForward& key);
+void run(const Queue& queue, const CrossEntropyBackward& key);
+void run(const Queue& queue, const LinearCrossEntropy& key);
+void run(const Queue& queue, const Rescale& key);
+void run(const Queue& queue, const NllLoss& key);
+void run(const Queue& queue, const NllLossBackward& key);
+void run(const Queue& queue, const RowNorm& key);
+void run(const Queue& queue, const RowNormBackward& key);
+void run(const Queue& queue, const BatchNormMoments& key);
+void run(const Queue& queue, const BatchNormStatistics& key);
+void run(const Queue& queue, const BatchNormApply& key);
+void run(const Queue& queue, const BatchNormGradSums& key);
+void run(const Queue& queue, const BatchNormGradInput& key);
+void run(const Queue& queue, const MaxPool& key);
+void run(const Queue& queue, const MaxPoolBackward& key);
+void run(const Queue& queue, const AveragePool& key);
+void run(const Queue& queue, const AveragePoolBackward& key);
+void run(const Queue& queue, const Attention& key);
+void run(const Queue& queue, const AttentionBackward& key);
+void run(const Queue& queue, const SgdStep& key);
+void run(const Queue& queue, const AdamStep& key);
+void run(const Queue& queue, const AddSquares& key);
+void run(const Queue& queue, const ClipByNorm& key);
+
+}  // namespace lockstep::kernels::cuda

@@ -1,0 +1,146 @@
+// Losses, norms, pools, attention and whole models, with their gradients.
+#include <cmath>
+
+#include "lockstep/lockstep.h"
+#include "lockstep/train/language_model.h"
+#include "tests/cuda_emulation/emulated_device.h"
+
+namespace lockstep::test {
+namespace {
+
+constexpr DType kWideDTypes[] = {DType::Float32, DType::Float64};
+
+}  // namespace
+
+TEST(EmulatedLosses, CrossEntropyAndNll) {
+  for (const DType dtype : kWideDTypes) {
+    for (const auto& [rows, classes] :
+         {std::pair{301, 7}, std::pair{6, 1203}, std::pair{9, 64}, std::pair{0, 5}}) {
+      const Tensors inputs{leaf({rows, classes + 4}, dtype), randint(0, 5, {rows}) * ((classes - 1) / 4),
+                           sample({classes}, dtype).abs() + 0.1};
+      for (const Reduction reduction : {Reduction::Mean, Reduction::None}) {
+        SCOPED_TRACE(to_string(inputs[0].sizes()));
+        EXPECT_LIKE_CPU(inputs, cross_entropy(x[0], x[1], {.reduction = reduction}),
+                        cross_entropy(x[0].slice(1, 4), x[1], {x[2], 0, reduction, 0.2}),
+                        nll_loss(x[0].slice(1, 4), x[1], {x[2], 0, reduction}));
+      }
+    }
+  }
+  const Tensors inputs{leaf({3, 5, 7}), randint(0, 5, {3, 7})};
+  EXPECT_LIKE_CPU(inputs, nll_loss(x[0], x[1]),
+                  cross_entropy(x[0], x[1], {.reduction = Reduction::Sum, .label_smoothing = 0.1}));
+}
+
+TEST(EmulatedLosses, FusedHeadTakesBlocksOfRows) {
+  const Tensors many{leaf({8203, 3}), leaf({17, 3}), leaf({17}), randint(0, 17, {8203})};
+  EXPECT_LIKE_CPU(many, linear_cross_entropy(x[0], x[1], x[2], x[3], {.ignore_index = 2}));
+  const Tensors wide{leaf({33, 2}, DType::Float64), leaf({4001, 2}, DType::Float64), randint(0, 4001, {33})};
+  EXPECT_LIKE_CPU(wide, linear_cross_entropy(x[0], x[1], {}, x[2], {.reduction = Reduction::None}));
+  EXPECT_LIKE_CPU(wide, linear_cross_entropy(x[0], x[1], {}, x[2]));
+}
+
+TEST(EmulatedLosses, ReportABadTarget) {
+  const Tensor logits = sample({3, 5}).to(emulated_device()),
+               target = tensor({1, 5, 2}).to(emulated_device());
+  const std::string message = ": target 1 is 5, but there are 5 classes, and ignore_index is -100.";
+  EXPECT_TRUE(refuses([&] { cross_entropy(logits, target).cpu(); }, {"cross_entropy" + message}));
+  EXPECT_TRUE(refuses([&] { nll_loss(logits, target).cpu(); }, {"nll_loss" + message}));
+}
+
+TEST(EmulatedNorms, LayerAndRms) {
+  for (const DType dtype : {DType::BFloat16, DType::Float32, DType::Float64}) {
+    for (const auto& [rows, width] :
+         {std::pair{131, 13}, std::pair{5, 768}, std::pair{3, 1101}, std::pair{0, 4}}) {
+      SCOPED_TRACE(to_string(dtype) + " " + std::to_string(width));
+      const Tensors inputs{leaf({rows, width}, dtype), leaf({width}, dtype), misaligned(leaf({width}, dtype)),
+                           misaligned(leaf({rows, width}, dtype))};
+      const Shape row{width};
+      EXPECT_LIKE_CPU(inputs, layer_norm(x[0], row, x[1], x[2]), rms_norm(x[3], row));
+    }
+  }
+}
+
+TEST(EmulatedNorms, Batch) {
+  for (const DType dtype : kWideDTypes) {
+    for (const Shape& sizes : {Shape{9, 5}, Shape{3, 2, 4, 6}, Shape{3, 2, 1499}}) {
+      SCOPED_TRACE(to_string(dtype) + to_string(sizes));
+      const Shape channels{sizes[1]};
+      const Tensors inputs{(sample(sizes, dtype) + 3).requires_grad_(), sample(channels, dtype),
+                           sample(channels, dtype).abs() + 1, leaf(channels, dtype), leaf(channels, dtype)};
+      EXPECT_LIKE_CPU(inputs, batch_norm(x[0], x[1], x[2], x[3], x[4], {.training = true}), x[1], x[2]);
+      EXPECT_LIKE_CPU(inputs, batch_norm(x[0], x[1], x[2]),
+                      batch_norm(x[0], {}, {}, {}, {}, {.training = true}));
+    }
+  }
+}
+
+TEST(EmulatedPools, TakeOverlappingPaddedAndUnevenWindows) {
+  for (const DType dtype : kWideDTypes) {
+    SCOPED_TRACE(dtype);
+    const Tensor tied = sample({2, 3, 11, 14}, DType::Int32).to(dtype);
+    tied[0][0][4].slice(0, 2, 4).fill_(std::nan(""));
+    const Tensors inputs{tied.requires_grad_(), leaf({2, 3, 11, 14}, dtype)};
+    EXPECT_LIKE_CPU(inputs, max_pool2d(x[0], 2), max_pool2d(x[0], {3, 2}, {Size2d{2, 1}, 1, {2, 3}, true}),
+                    max_pool2d(x[0], 2, {.stride = 5}), avg_pool2d(x[1], 3, {2, 1, true, true}),
+                    avg_pool2d(x[1], {2, 4}, {3, 1, true, false}), adaptive_avg_pool2d(x[1], {4, 5}),
+                    adaptive_avg_pool2d(x[1], {13, 1}));
+  }
+}
+
+TEST(EmulatedAttention, SpansTilesOfQueriesKeysAndWidth) {
+  struct Case {
+    DType dtype;
+    int64_t queries, keys, width, value_width;
+  };
+  for (const Case& c : {Case{DType::Float32, 70, 131, 5, 3}, Case{DType::Float32, 3, 9, 67, 70},
+                        Case{DType::Float64, 35, 67, 33, 7}, Case{DType::Float64, 1, 40, 4, 37}}) {
+    SCOPED_TRACE(c.queries);
+    const Tensors inputs{leaf({1, 2, c.queries, c.width}, c.dtype), leaf({1, 2, c.keys, c.width}, c.dtype),
+                         leaf({1, 2, c.keys, c.value_width}, c.dtype)};
+    EXPECT_LIKE_CPU(inputs, scaled_dot_product_attention(x[0], x[1], x[2]));
+    EXPECT_LIKE_CPU(inputs, scaled_dot_product_attention(
+                                x[0], x[1], x[2], {.dropout_p = 0.3, .is_causal = true, .query_offset = 7}));
+  }
+}
+
+TEST(EmulatedAttention, TakesMasksAndPackedHeads) {
+  const Tensor allowed = sample({9, 11}, DType::Bool);
+  allowed[4].fill_(false);
+  const Tensors inputs{leaf({2, 2, 9, 6}), leaf({2, 2, 11, 6}), leaf({2, 2, 11, 6}),
+                       scattered(allowed), leaf({2, 1, 9, 11}), scattered(sample({2, 11}, DType::Bool)),
+                       leaf({2, 13, 18})};
+  EXPECT_LIKE_CPU(inputs, scaled_dot_product_attention(x[0], x[1], x[2], {.attn_mask = x[3]}),
+                  scaled_dot_product_attention(x[0], x[1], x[2],
+                                               {.attn_mask = x[4], .scale = 0.7, .key_padding_mask = x[5]}),
+                  packed_self_attention(x[6], 2, {.dropout_p = 0.2, .is_causal = true}),
+                  scaled_dot_product_attention(x[0], x[1].slice(2, 0, 0), x[2].slice(2, 0, 0)));
+}
+
+TEST(EmulatedModels, TrainWithoutFallingBack) {
+  for (const char* kind : {"lstm", "gru", "gpt"}) {
+    const auto step = [kind](const Tensors& x) {
+      const auto model = train::make_language_model({kind, 23, 12, 12, 2, 2, 7, 0.1, true});
+      nn::to(model->module(), x[0].device());
+      const nn::NamedTensors weights = nn::parameters(model->module());
+      optim::SGD optimizer{weights, {.lr = 0.5, .momentum = 0.9}};
+      train::CarriedState state = model->zero_state(3);
+      Tensors results{model->loss(x[0], x[1], state)};
+      results[0].backward();
+      results.push_back(optim::clip_grad_norm_(weights, 0.25).to(DType::Float32));
+      optimizer.step();
+      for (const auto& [name, weight] : weights) results.push_back(weight);
+      return results;
+    };
+    EXPECT_TRUE(matches_cpu({randint(0, 23, {3, 7}), randint(0, 23, {3, 7})}, step)) << kind;
+  }
+
+  const Tensors inputs{sample({3, 1, 9, 9}), leaf({4, 1, 3, 3}), leaf({4}), leaf({5, 36}),
+                       randint(0, 5, {3})};
+  const auto cnn = [](const Tensors& x) {
+    const Tensor features = batch_norm(conv2d(x[0], x[1]), {}, {}, x[2], {}, {.training = true});
+    return Tensors{cross_entropy(linear(dropout(max_pool2d(relu(features), 2).flatten(1), 0.2), x[3]), x[4])};
+  };
+  EXPECT_TRUE(matches_cpu(inputs, cnn));
+}
+
+}  // namespace lockstep::test
