@@ -7,3 +7,11 @@ lockstep_configure(bench_library)
 target_link_libraries(bench_library PRIVATE lockstep::lockstep OpenMP::OpenMP_CXX)
 # The ceiling is that of this machine's widest registers.
 target_compile_options(bench_library PRIVATE -march=native -ffp-contract=fast)
+
+option(LOCKSTEP_BENCHMARKS "Offer the kernel_bench target, which needs Google Benchmark" OFF)
+if(LOCKSTEP_BENCHMARKS)
+  find_package(benchmark REQUIRED)
+  add_executable(kernel_bench kernel_bench.cpp)
+  lockstep_configure(kernel_bench)
+  target_link_libraries(kernel_bench PRIVATE lockstep::lockstep benchmark::benchmark lockstep_deps::dnnl)
+endif()

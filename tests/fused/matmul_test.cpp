@@ -132,6 +132,13 @@ TEST_P(Matmul, DifferentiatesAnyStrides) {
                       {a, b, bias});
 }
 
+TEST_P(Matmul, OfFrozenOperandsTakesATrainedAddendInPlace) {
+  const Tensor addend = leaf_of(ones({4}), device(), DType::Float32);
+  const Tensor y = linear(ones({2, 3, 5}, addend.options()), ones({4, 5}, addend.options()));
+  (y += addend).sum().backward();
+  EXPECT_TRUE(near(addend.grad(), Values(4, 6)));
+}
+
 TEST_P(Matmul, SumsSixteenBitProductsInFloat32) {
   for (const DType dtype : {DType::BFloat16, DType::Float16}) {
     const Tensor x = ones({4096}, {dtype, device()});

@@ -106,8 +106,10 @@ Tensor rows_times_matrix(const char* op, const Tensor& x, const Tensor& matrix, 
   {
     const NoGradGuard no_grad;
     rows = as_factor(as_rows(x));
-    out = with_last_size(matrix_product(op, rows, transposed ? matrix.t() : matrix, bias), x.sizes());
+    out = matrix_product(op, rows, transposed ? matrix.t() : matrix, bias);
   }
+  // A view made under the guard would refuse a later in-place write that needs a gradient.
+  out = with_last_size(out, x.sizes());
   if (!needs_grad(x, matrix, bias)) return out;
   record(op, {x, matrix, bias}, {out}, {saved_for(matrix, rows), saved_for(x, matrix)},
          [op, transposed, sizes = x.sizes(),

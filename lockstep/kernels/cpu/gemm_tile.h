@@ -14,7 +14,7 @@ inline constexpr int64_t kCacheLine = 64;
 class Lookahead {
  public:
   /// A tile calls fetch_some() once in this many steps of k.
-  static constexpr int64_t kInterval = 16;
+  static constexpr int64_t kInterval = 32;
 
   Lookahead() = default;
   /// `rows` runs of `count` elements, `stride` apart.
@@ -62,12 +62,12 @@ struct Tile {
   T* c;
   int64_t c_stride;
   GemmOptions<T> options;
-  Lookahead next_a{}, next_b{}, next_other{};
+  Lookahead next_a{}, next_other{};
 };
 
 template <class T>
 struct TileKernels {
-  static constexpr int kMaxRows = 8, kMaxVectors = 4;
+  static constexpr int kMaxRows = 6, kMaxVectors = 4;
 
   int64_t lanes;
   int64_t rows;   ///< Of the largest tile.

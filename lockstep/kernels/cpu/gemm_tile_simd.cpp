@@ -16,21 +16,11 @@ namespace {
 
 // The sums, one row of b and one element of a must fit in the registers, of which there are 32 or 16.
 #if HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64
-#ifndef XR
-#define XR 8
-#define XV 3
-#endif
-constexpr int kTileRows = XR, kTileVectors = XV;
+constexpr int kTileRows = 6, kTileVectors = 4;
 #elif HWY_TARGET == HWY_AVX2
 constexpr int kTileRows = 6, kTileVectors = 2;
 #else
 constexpr int kTileRows = 2, kTileVectors = 4;
-#endif
-#ifndef XP
-#define XP 0
-#endif
-#ifndef XU
-#define XU 1
 #endif
 
 template <class T, int Rows, int Vectors>
@@ -55,15 +45,12 @@ void multiply_tile(Tile<T>& tile) {
       }
     }
     tile.next_a.fetch_some();
-    tile.next_b.fetch_some();
     tile.next_other.fetch_some();
+#pragma GCC unroll 4
     for (int64_t left = std::min(Lookahead::kInterval, tile.k - done); left > 0; --left) {
       Vec<T> b_row[Vectors];
 #pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) {
-        b_row[j] = load(b + j * kStep);
-        if (XP && j * kStep * sizeof(T) % 64 == 0) __builtin_prefetch(b + XP * Vectors * kStep + j * kStep);
-      }
+      for (int j = 0; j < Vectors; ++j) b_row[j] = load(b + j * kStep);
 #pragma GCC unroll 8
       for (int i = 0; i < Rows; ++i) {
         const Vec<T> factor = splat(a_rows[i][at]);
@@ -178,13 +165,28 @@ void pack_panels(int64_t k, int64_t n, MatrixView<T> b, T* panels) {
 
 template <class T>
 void pack_strips(int64_t m, int64_t k, MatrixView<T> a, T* strips) {
-  const int64_t whole = m / kTileRows * kTileRows;
-  for (int64_t column = 0; column < k; ++column) {
-    const T* from = a.data + column * a.column_stride;
-    T* to = strips + column * kTileRows;
-    for (int64_t i = 0; i < whole; i += kTileRows) std::memcpy(to + i * k, from + i, kTileRows * sizeof(T));
-    for (int64_t i = 0; i < kTileRows; ++i) {
-      if (whole + i < m) to[whole * k + i] = from[whole + i];
+  // A few columns at a time, so that writes are sequential and reads stay in the first-level cache.
+  constexpr int64_t kColumns = 8;
+  const hn::CappedTag<T, 8> d;
+  constexpr int64_t kWide = hn::MaxLanes(decltype(d){});
+  for (int64_t first = 0; first < k; first += kColumns) {
+    const int64_t columns = std::min(kColumns, k - first);
+    for (int64_t row = 0; row < m; row += kTileRows) {
+      const T* from = a.from(row, first).data;
+      T* to = strips + row * k + first * kTileRows;
+      if (kWide >= kTileRows && row + kWide <= m && first + kColumns < k) {
+        // One vector is quicker than an exact copy, and the next column overwrites its excess.
+#pragma GCC unroll 8
+        for (int64_t j = 0; j < kColumns; ++j)
+          hn::StoreU(hn::LoadU(d, from + j * a.column_stride), d, to + j * kTileRows);
+      } else if (row + kTileRows <= m) {
+        for (int64_t j = 0; j < columns; ++j)
+          std::memcpy(to + j * kTileRows, from + j * a.column_stride, kTileRows * sizeof(T));
+      } else {
+        for (int64_t i = 0; i < m - row; ++i) {
+          for (int64_t j = 0; j < columns; ++j) to[j * kTileRows + i] = from[j * a.column_stride + i];
+        }
+      }
     }
   }
 }

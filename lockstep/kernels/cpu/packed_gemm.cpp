@@ -8,22 +8,20 @@
 #include "lockstep/kernels/progress.h"
 
 namespace lockstep::kernels::cpu {
-#ifdef XTUNE
-int64_t X[8] = {512, 40, 6, 8, 1, 1, 0, 0};
-#else
-constexpr int64_t X[8] = {512, 40, 6, 8, 1, 1, 0, 0};
-#endif
 namespace {
 
 /// The steps of k that are summed in registers before joining c. Bits depend on it, so it depends on k alone.
-int64_t gemm_block_depth(int64_t k) { return k <= X[0] ? k : round_up(ceil_div(k, ceil_div(k, X[0])), 16); }
+int64_t gemm_block_depth(int64_t k) {
+  constexpr int64_t kDeepest = 512;
+  return k <= kDeepest ? k : round_up(ceil_div(k, ceil_div(k, kDeepest)), 16);
+}
 
 /// The columns of b in a block that stays in the cache while the rows of a pass over it.
 template <class T>
 int64_t gemm_block_width(const TileKernels<T>& kernels, int64_t n, int64_t depth) {
   const int64_t panels = ceil_div(n, kernels.width);
   const int64_t panel_bytes = depth * kernels.width * static_cast<int64_t>(sizeof(T));
-  const int64_t most = std::max<int64_t>(1, private_cache_bytes() * X[1] / 100 / panel_bytes);
+  const int64_t most = std::max<int64_t>(1, private_cache_bytes() * 2 / 5 / panel_bytes);
   return panels <= most + 1 ? panels * kernels.width
                             : ceil_div(panels, ceil_div(panels, most)) * kernels.width;
 }
@@ -53,7 +51,6 @@ class TileWalk {
   int64_t steps(int64_t rows) const { return ceil_div(rows, kernels_.rows) * panels_ * b_.k; }
 
   void read_ahead_a(const Lookahead& memory, int64_t steps) { (tile_.next_a = memory).spread_over(steps); }
-  void read_ahead_b(const Lookahead& memory, int64_t steps) { (tile_.next_b = memory).spread_over(steps); }
   void read_ahead_other(const Lookahead& memory, int64_t steps) {
     (tile_.next_other = memory).spread_over(steps);
   }
@@ -78,8 +75,9 @@ class TileWalk {
     for (int64_t first = 0; first < m; first += group) {
       const int64_t count = std::min(group, m - first), next = first + count;
       kernels_.pack_strips(count, b_.k, a.from(first, 0), strips);
-      if (next < m && X[4])
+      if (next < m) {
         read_ahead_a(lookahead_of(a.from(next, 0), std::min(group, m - next), b_.k), steps(count));
+      }
       for (int64_t row = 0; row < count; row += kernels_.rows) {
         run_strip(first + row, std::min(kernels_.rows, count - row), {strips + row * b_.k, 1, kernels_.rows});
       }
@@ -178,7 +176,7 @@ void multiply(int64_t m, MatrixView<T> a, const Panels<T>& b, T* c, int64_t c_st
   const TileKernels<T>& kernels = tile_kernels<T>();
   const int64_t depth = gemm_block_depth(b.k);
   // With few rows it is `a` that stays in the cache, and b passes over it one panel at a time.
-  const bool few_rows = m <= X[3] * kernels.rows;
+  const bool few_rows = m <= 10 * kernels.rows;
   const int64_t width = few_rows ? kernels.width : gemm_block_width(kernels, b.n, depth);
   const int64_t blocks = ceil_div(b.n, width);
   const auto column_of = [&](int64_t block) {
@@ -196,11 +194,6 @@ void multiply(int64_t m, MatrixView<T> a, const Panels<T>& b, T* c, int64_t c_st
     const int64_t column = column_of(block);
     for (int64_t k_first = 0; k_first < b.k; k_first += depth) {
       walk.start_block(part(column, k_first), c + column, block_options(options, k_first, column));
-      const bool deeper = k_first + depth < b.k;
-      if (X[5] && few_rows && b.row_stride == kernels.width && (deeper || block + 1 < blocks)) {
-        const Panels<T> next = deeper ? part(column, k_first + depth) : part(column_of(block + 1), 0);
-        walk.read_ahead_b({next.data, 1, next.k * next.row_stride, 0}, walk.steps(m));
-      }
       walk.run_in_place(m, a.from(0, k_first), !few_rows && !hints.a_is_cached);
     }
   }
@@ -211,7 +204,7 @@ void pack_and_multiply(int64_t m, int64_t n, int64_t k, MatrixView<T> a, MatrixV
                        int64_t c_stride, const GemmOptions<T>& options) {
   constexpr int64_t kFirstLevelElements = (32 << 10) / sizeof(T);
   const TileKernels<T>& kernels = tile_kernels<T>();
-  const int64_t depth = gemm_block_depth(k), group = X[2] * kernels.rows;
+  const int64_t depth = gemm_block_depth(k), group = 8 * kernels.rows;
   const int64_t width = gemm_block_width(kernels, n, depth);
   // Copying pays only for an operand that is spread too widely to stay in the first-level cache.
   const bool packs_a = a.column_stride != 1 && k * a.column_stride > kFirstLevelElements;
@@ -231,17 +224,10 @@ void pack_and_multiply(int64_t m, int64_t n, int64_t k, MatrixView<T> a, MatrixV
                            ? Panels<T>{memory.data(), steps, columns, kernels.width, steps * kernels.width}
                            : Panels<T>{source.data, steps, columns, b.row_stride, kernels.width},
                        c + column, block_options(options, k_first, column));
-      if (X[6] == 0) {
-      } else if (const int64_t next = k_first + depth; next < k) {
-        walk.read_ahead_b(lookahead_of(b.from(next, column), std::min(depth, k - next), columns),
-                          walk.steps(m));
-      } else if (const int64_t right = column + width; right < n) {
-        walk.read_ahead_b(lookahead_of(b.from(0, right), depth, std::min(width, n - right)), walk.steps(m));
-      }
       if (packs_a) {
         walk.run_packing(m, a.from(0, k_first), group, strips);
       } else {
-        walk.run_in_place(m, a.from(0, k_first), X[4] && m * k > kFirstLevelElements);
+        walk.run_in_place(m, a.from(0, k_first), m * k > kFirstLevelElements);
       }
     }
   }
