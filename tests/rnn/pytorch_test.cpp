@@ -1,4 +1,4 @@
-// The cases of tests/fixtures/rnn/make_fixture.py.
+// The cases of tests/fixtures/rnn/make_rnn_fixture.py.
 #include <map>
 
 #include "lockstep/core/ops/arithmetic.h"
