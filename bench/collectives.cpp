@@ -1,5 +1,6 @@
 // Lockstep's collectives beside MPI's own, and what DDP adds to a step.
 //   mpirun --bind-to none -n 2 build/bin/bench_collectives
+// With --traffic it only counts bytes and messages, which needs no core for each rank.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -29,6 +30,15 @@ double seconds_per_call(
   return times[rounds / 2];
 }
 
+/// The most bytes, and the most messages, that a rank sends in an all-reduce of `values`.
+std::pair<double, double> most_sent(const dist::Group& world, const Tensor& values) {
+  const dist::Traffic before = world.sent();
+  world.all_reduce(values);
+  const dist::Traffic after = world.sent();
+  return {world.all_reduce_number(after.bytes - before.bytes, dist::ReduceOp::Max),
+          world.all_reduce_number(after.messages - before.messages, dist::ReduceOp::Max)};
+}
+
 void compare_all_reduce(const dist::Group& world, const char* label, const Tensor& original) {
   const Tensor values = original.clone();
   const int count = static_cast<int>(values.numel());
@@ -43,13 +53,7 @@ void compare_all_reduce(const dist::Group& world, const char* label, const Tenso
         MPI_Allreduce(MPI_IN_PLACE, values.data_ptr<float>(), count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
       },
       reset);
-
-  reset();
-  const dist::Traffic before = world.sent();
-  world.all_reduce(values);
-  const dist::Traffic after = world.sent();
-  const double bytes = world.all_reduce_number(after.bytes - before.bytes, dist::ReduceOp::Max);
-  const double messages = world.all_reduce_number(after.messages - before.messages, dist::ReduceOp::Max);
+  const auto [bytes, messages] = most_sent(world, original.clone());
   if (world.rank() != 0) return;
   std::printf("%-26s %12.1f %12.1f %8.2f %12.0f %9.0f\n", label, ours * 1e6, theirs * 1e6,
               4e-9 * count / ours, bytes, messages);
@@ -57,11 +61,17 @@ void compare_all_reduce(const dist::Group& world, const char* label, const Tenso
 
 }  // namespace
 
-int main() {
+int main(int argc, char** argv) {
   const dist::Group world = dist::init();
   if (world.size() == 1) {
     std::fputs("Start this under mpirun, on 2 ranks or more.\n", stderr);
     return 2;
+  }
+  if (argc > 1 && std::string{argv[1]} == "--traffic") {
+    const auto [bytes, messages] = most_sent(world, ones({1 << 22}));
+    if (world.rank() == 0)
+      std::printf("%d ranks, 16 MiB: %.0f bytes, %.0f messages\n", world.size(), bytes, messages);
+    return 0;
   }
   const double check = seconds_per_call(world, 21, 200, [&] { world.barrier(); });
   const nn::Linear model{4, 4};

@@ -18,7 +18,9 @@ set_target_properties(lockstep PROPERTIES
 # Unoptimised vector code is hundreds of times slower, so these files are optimised in every build type.
 file(GLOB simd_sources CONFIGURE_DEPENDS kernels/cpu/*_simd.cpp)
 set_source_files_properties(${simd_sources} PROPERTIES COMPILE_OPTIONS -O2)
-set_source_files_properties(dist/piece_simd.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=off")
+# For copies of one block, the C library beats the `rep movs` that the compiler would inline.
+set_source_files_properties(dist/piece_simd.cpp PROPERTIES
+  COMPILE_OPTIONS "-O2;-funroll-loops;-ffp-contract=off;-fno-builtin-memcpy;-fno-builtin-memset")
 
 add_executable(lockstep_command)
 add_executable(lockstep::command ALIAS lockstep_command)

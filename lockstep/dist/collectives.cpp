@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "lockstep/core/factories.h"
+#include "lockstep/core/op_support.h"
 #include "lockstep/dist/communicator.h"
 #include "lockstep/dist/exchange.h"
 #include "lockstep/dist/staging.h"
@@ -25,6 +25,15 @@ std::string describe_reduction(const char* op, const Tensor& tensor, ReduceOp re
                  "{}: an average needs a floating dtype, but the tensor is {}. Convert it, or take the sum.",
                  op, operand);
   return text("{}, {}", operand, kNames[static_cast<int>(reduce_op)]);
+}
+
+// Every rank refuses, whether or not its own tensor would change, so that one rank behaves as several do.
+void check_no_gradient_is_lost(const char* op, const Tensor& tensor) {
+  LOCKSTEP_CHECK(
+      !needs_grad(tensor),
+      "{}: the tensor requires grad, but autograd does not see collectives. Pass its detach(), or use a "
+      "NoGradGuard.",
+      op);
 }
 
 Combination combination_for(ReduceOp op, DType dtype, int ranks) {
@@ -131,6 +140,7 @@ std::string join_strings(const char* op, const Group& group, const std::string& 
 
 Work Group::all_reduce_async(const Tensor& tensor, ReduceOp op) const {
   auto operation = std::make_shared<Operation>("all_reduce", describe_reduction("all_reduce", tensor, op));
+  check_no_gradient_is_lost(operation->name, tensor);
   if (size() == 1) return {};
   std::byte* data = stage_output(*operation, tensor, reduced_as(tensor.dtype()), Access::Update);
   const Combination how = combination_for(op, tensor.dtype(), size());
@@ -143,6 +153,7 @@ Work Group::reduce_async(const Tensor& tensor, int root, ReduceOp op) const {
   check_group_has("reduce", "root", root, size());
   auto operation = std::make_shared<Operation>(
       "reduce", text("{}, root {}", describe_reduction("reduce", tensor, op), root));
+  check_no_gradient_is_lost(operation->name, tensor);
   if (size() == 1) return {};
   const DType dtype = reduced_as(tensor.dtype());
   std::byte* out = rank() == root ? stage_output(*operation, tensor, dtype, Access::Update) : nullptr;
@@ -169,6 +180,7 @@ Work Group::broadcast_async(const Tensor& tensor, int root) const {
   check_group_has("broadcast", "root", root, size());
   auto operation = std::make_shared<Operation>(
       "broadcast", text("{}, root {}", describe_operand("broadcast", tensor), root));
+  check_no_gradient_is_lost(operation->name, tensor);
   if (size() == 1) return {};
   std::byte* data = rank() == root ? operation->hold(on_host(tensor, tensor.dtype()))
                                    : stage_output(*operation, tensor, tensor.dtype(), Access::Write);

@@ -62,11 +62,6 @@ Group Communicator::open(const std::shared_ptr<Communicator>& communicator) {
                                              }}};
 }
 
-void Communicator::check_usable(const char* op) const {
-  LOCKSTEP_CHECK(!farewell_, "{}: MPI has been finalised, so this group can no longer communicate.", op);
-  Job::get().check_thread(op);
-}
-
 void Communicator::enqueue(const std::shared_ptr<Operation>& operation, const QueueKey& key) {
   operation->communicator = this;
   operation->queue = &queues_[key];
@@ -82,7 +77,7 @@ Work Communicator::start(std::shared_ptr<Operation> operation) {
     return {};
   }
   const auto lock = Job::get().lock();
-  check_usable(operation->name);
+  Job::get().check_may_call_mpi(operation->name);
   operation->next([this, &started = *operation] { return begin_check(started); });
   enqueue(operation, kCollectives);
   Job::get().advance();
@@ -155,7 +150,7 @@ std::unique_ptr<Transfer> Communicator::explain_disagreement(Operation& operatio
 
 Work Communicator::start_transfer(std::shared_ptr<Operation> operation, bool sending, int peer, int tag) {
   const auto lock = Job::get().lock();
-  check_usable(operation->name);
+  Job::get().check_may_call_mpi(operation->name);
   operation->peer = peer;
   struct Ends {
     CallText mine, theirs;

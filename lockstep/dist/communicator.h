@@ -80,7 +80,6 @@ class Communicator {
   static constexpr QueueKey kCollectives{-1, 0, false};
 
   void find_hosts();
-  void check_usable(const char* op) const;
   void enqueue(const std::shared_ptr<Operation>& operation, const QueueKey& key);
   std::unique_ptr<Transfer> begin_check(Operation& operation);
   std::unique_ptr<Transfer> end_check(Operation& operation);

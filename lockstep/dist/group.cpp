@@ -28,7 +28,7 @@ Work::~Work() {
   } catch (const std::exception& error) {
     // Carrying on would use a result that never came.
     if (std::uncaught_exceptions() == 0) {
-      Job::get().abort(text("dropped a failed operation without calling wait(): {}", error.what()));
+      Job::get().abort(text("a failed operation was dropped without wait(): {}", error.what()));
     }
   }
 }
@@ -96,6 +96,6 @@ Group Communicator::split(const Group& group, int color, int key, bool shared_me
 
 Group Group::split(int color, int key) const { return Communicator::split(*this, color, key, true); }
 
-void Group::abort(const std::string& message) const { Job::get().abort("failed: " + message); }
+void Group::abort(const std::string& message) const { Job::get().abort(message); }
 
 }  // namespace lockstep::dist

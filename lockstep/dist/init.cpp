@@ -57,9 +57,9 @@ Participant take_cores(const Roster& roster, int rank, CorePolicy policy) {
     if (other < rank) ++local_rank;
     allowed.push_back(roster[other].cores == self.cores ? ordered : roster[other].cores);
   }
-  const Placement placement =
-      plan_placement(allowed, local_rank,
-                     policy == CorePolicy::Leave ? self.threads : requested_threads(process_environment));
+  const Placement placement = plan_placement(
+      allowed, local_rank,
+      policy == CorePolicy::Leave ? self.threads : requested_threads(process_environment), cpu_quota());
   Job::get().set_crowded(placement.crowded);
   if (policy != CorePolicy::Leave) set_num_threads(self.threads = placement.threads);
   if (policy == CorePolicy::SetThreadsAndBind && placement.cores.size() < self.cores.size()) {
@@ -77,7 +77,7 @@ Group join_alone(CorePolicy policy) {
 Group join_ranks(const char* op, MPI_Comm comm, const Settings& settings, CorePolicy policy) {
   const auto lock = Job::get().lock();
   Job::get().attach();
-  Job::get().check_thread(op);
+  Job::get().check_may_call_mpi(op);
   int rank = 0, size = 0, world_rank = 0;
   MPI_Comm_rank(comm, &rank);
   MPI_Comm_size(comm, &size);

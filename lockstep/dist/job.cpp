@@ -14,6 +14,8 @@ namespace lockstep::dist {
 namespace {
 
 constexpr double kRollCallSeconds = 2;
+// What starting MPI may take on top of the timeout, even when no rank is late.
+constexpr double kSetupSeconds = 7;
 
 void print_fatal(const std::string& message) {
   std::cout.flush();
@@ -41,13 +43,13 @@ bool mpi_is_running() {
 }
 
 [[noreturn]] void abort_on_terminate() {
-  std::string event = "called std::terminate.";
+  std::string event = "std::terminate was called.";
   try {
     if (std::current_exception()) throw;
   } catch (const std::exception& error) {
-    event = text("threw an uncaught exception: {}", error.what());
+    event = text("uncaught exception: {}", error.what());
   } catch (...) {
-    event = "threw an uncaught exception.";
+    event = "uncaught exception.";
   }
   Job::get().abort(event);
 }
@@ -104,12 +106,14 @@ void Job::finalize_at_exit() {
 }
 
 bool Job::may_call_mpi() const {
+  if (finalized_) return false;
   int is_main = 1;
   if (main_thread_only_) MPI_Is_thread_main(&is_main);
   return is_main != 0;
 }
 
-void Job::check_thread(const char* op) const {
+void Job::check_may_call_mpi(const char* op) const {
+  LOCKSTEP_CHECK(!finalized_, "{}: MPI has been finalised, so this group can no longer communicate.", op);
   LOCKSTEP_CHECK(
       may_call_mpi(),
       "{}: only the thread that started MPI may communicate. Call it there, or ask MPI_Init_thread for "
@@ -144,7 +148,7 @@ void Job::poll() noexcept {
 void Job::wait(const Operation& operation) {
   auto last_move = Clock::now();
   for (auto held = lock(); !operation.done; held.lock()) {
-    check_thread(operation.name);
+    check_may_call_mpi(operation.name);
     if (advance()) last_move = Clock::now();
     if (operation.done) return;
     // A rank that ends well waits as long as it takes, since another may have work to finish alone.
@@ -157,7 +161,7 @@ void Job::wait(const Operation& operation) {
 bool Job::test(const Operation& operation) {
   const auto held = lock();
   if (operation.done) return true;
-  check_thread(operation.name);
+  check_may_call_mpi(operation.name);
   advance();
   // A receive may be tested now and then for hours, but a collective that is tested in a loop is waited for.
   if (!operation.done) watch(operation, operation.peer < 0);
@@ -241,6 +245,7 @@ void Job::leave_all() {
     for (const auto& communicator : communicators_) farewells.push_back(communicator->leave());
   }
   for (const auto& farewell : farewells) wait(*farewell);
+  finalized_ = true;
 }
 
 void Job::abort(const std::string& event) {
@@ -250,8 +255,8 @@ void Job::abort(const std::string& event) {
   const std::unique_lock held{mutex_, std::try_to_lock};
   RollCall* roll_call = held && !communicators_.empty() ? communicators_.front()->roll_call().get() : nullptr;
   if (roll_call != nullptr) world_rank = roll_call->roster()[roll_call->rank()].world_rank;
-  print_fatal(usable || roll_call != nullptr ? text("rank {} ({}) {}", world_rank, host_name(), event)
-                                             : text("the process on {} {}", host_name(), event));
+  print_fatal(usable || roll_call != nullptr ? text("rank {} ({}): {}", world_rank, host_name(), event)
+                                             : event);
 
   if (usable && roll_call != nullptr) {
     const Statuses statuses = roll_call->hold("", 0.5, [] { return true; }).value_or(Statuses{});
@@ -262,7 +267,7 @@ void Job::abort(const std::string& event) {
 }
 
 SetupDeadline::SetupDeadline(const char* op, double timeout)
-    : watcher_([this, op, seconds = std::clamp(timeout, 60.0, 1e9)] {
+    : watcher_([this, op, seconds = std::min(timeout, 1e9) + kSetupSeconds] {
         std::unique_lock held{mutex_};
         if (wake_.wait_for(held, std::chrono::duration<double>{seconds}, [this] { return met_; })) return;
         print_fatal(

@@ -23,7 +23,7 @@ class Job {
   void set_crowded(bool crowded) { crowded_ = crowded; }
 
   bool may_call_mpi() const;
-  void check_thread(const char* op) const;
+  void check_may_call_mpi(const char* op) const;
 
   void add(std::shared_ptr<Communicator> communicator);
   /// Whether anything moved. The caller holds the lock.
@@ -49,7 +49,7 @@ class Job {
 
   std::recursive_mutex mutex_;
   std::vector<std::shared_ptr<Communicator>> communicators_;
-  bool attached_ = false, main_thread_only_ = false, crowded_ = false;
+  bool attached_ = false, finalized_ = false, main_thread_only_ = false, crowded_ = false;
   std::optional<int> exit_status_;
   Clock::time_point last_poll_, last_answer_;
   /// Another rank is holding a roll call, and will report.

@@ -46,6 +46,14 @@ bool is_all_zero(const void* block, int64_t bytes) {
   return *static_cast<const std::byte*>(block) == std::byte{0} && std::memcmp(block, kZeroBlock, bytes) == 0;
 }
 
+// The hardware's prefetcher stops at the end of each page.
+[[gnu::always_inline]] inline void prefetch_ahead(const void* block) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(block) + 8 * kBlockBytes;
+#pragma GCC unroll 8
+  for (int line = 0; line < kBlockBytes; line += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 2);
+}
+
 bool has_block(const std::byte* packed, int64_t block) {
   return (static_cast<unsigned>(packed[block / 8]) >> (block % 8) & 1U) != 0;
 }
@@ -108,6 +116,7 @@ struct Pieces {
     for (int64_t block = 0; values != nullptr && block * kBlock < count; ++block) {
       const T* in = reinterpret_cast<const T*>(values) + block * kBlock;
       const int64_t length = std::min(kBlock, count - block * kBlock);
+      prefetch_ahead(in);
       if (is_all_zero(in, length * sizeof(T))) continue;
       packed[block / 8] |= std::byte{1} << (block % 8);
       encode(in, static_cast<T>(coefficient), next, length);
@@ -135,6 +144,7 @@ struct Pieces {
     if (addend.data == nullptr) return nullptr;
     if (!addend.packed) {
       const T* in = reinterpret_cast<const T*>(addend.data) + block * kBlock;
+      prefetch_ahead(in);
       if (is_all_zero(in, length * sizeof(T))) return nullptr;
       if (addend.coefficient == 1) return in;
       scale(in, static_cast<T>(addend.coefficient), scratch, length);

@@ -17,15 +17,16 @@
 namespace lockstep::dist {
 
 Placement plan_placement(const std::vector<std::vector<int>>& allowed, int local_rank,
-                         std::optional<int> threads) {
+                         std::optional<int> threads, std::optional<int> quota) {
   const std::vector<int>& cores = allowed[local_rank];
   const int64_t sharers = std::ranges::count(allowed, cores);
   const int64_t position = std::count(allowed.begin(), allowed.begin() + local_rank, cores);
   const int fair_share = static_cast<int>(std::ssize(cores) / sharers);
-  const int count = threads.value_or(std::max(fair_share, 1));
+  const int affordable = quota ? *quota / static_cast<int>(allowed.size()) : fair_share;
+  const int count = threads.value_or(std::max(std::min(fair_share, affordable), 1));
   if (count > fair_share) return {count, cores, true};
   const Range part = part_of(std::ssize(cores), sharers, position);
-  return {count, {cores.begin() + part.begin, cores.begin() + part.end}, false};
+  return {count, {cores.begin() + part.begin, cores.begin() + part.end}, count > affordable};
 }
 
 std::vector<int> allowed_cores() {
@@ -46,6 +47,17 @@ std::vector<int> allowed_cores() {
   std::vector<int> all(std::clamp<unsigned>(std::thread::hardware_concurrency(), 1, CPU_SETSIZE));
   std::iota(all.begin(), all.end(), 0);
   return all;
+}
+
+std::optional<int> cpu_quota() {
+  // No limit reads as "max" in cgroups v2, and as -1 in v1.
+  int64_t quota = 0, period = 0;
+  if (!(std::ifstream{"/sys/fs/cgroup/cpu.max"} >> quota >> period)) {
+    std::ifstream{"/sys/fs/cgroup/cpu/cpu.cfs_quota_us"} >> quota;
+    std::ifstream{"/sys/fs/cgroup/cpu/cpu.cfs_period_us"} >> period;
+  }
+  if (quota <= 0 || period <= 0) return std::nullopt;
+  return static_cast<int>((quota + period - 1) / period);
 }
 
 std::vector<int> in_hardware_order(std::vector<int> cores) {

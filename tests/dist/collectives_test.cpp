@@ -228,6 +228,8 @@ TEST(CheckedCollectives, RefuseBadArguments) {
   EXPECT_TRUE(refuses([&] { group.all_reduce(Tensor{}); }, {"all_reduce", "undefined"}));
   EXPECT_TRUE(refuses([&] { group.all_gather(ones({7}), ones({2})); }, {"all_gather", "[7]", "[2]"}));
   EXPECT_TRUE(refuses([&] { group.send(ones({1}), group.rank()); }, {"send", "this rank"}));
+  EXPECT_TRUE(
+      refuses([&] { group.broadcast(ones({1}, {.requires_grad = true})); }, {"requires grad", "detach"}));
 }
 
 TEST(Handles, KeepTheirTensorInPlace) {
@@ -250,6 +252,15 @@ TEST(Handles, KeepDenormalsWhenAdvancedInsideAKernelThatFlushesThem) {
     world().all_reduce(values);
   }
   EXPECT_EQ(values_of(values), Values(4, std::ldexp(world().size(), -140)));
+}
+
+TEST(Groups, ServeOneThreadEach) {
+  const auto count_up = [](const dist::Group& group, double step) {
+    for (int i = 0; i < 20; ++i) EXPECT_EQ(group.all_reduce_number(i * step), i * step * group.size());
+  };
+  std::thread other{count_up, world().split(0), 2.0};
+  count_up(world(), 3);
+  other.join();
 }
 
 TEST(Handles, AppearInATrace) {

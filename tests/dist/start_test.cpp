@@ -48,6 +48,7 @@ TEST(Placement, RespectsMasksAndRequests) {
   EXPECT_EQ(dist::plan_placement({five, five}, 0, 1), (dist::Placement{1, {4, 5, 6}}));
   EXPECT_EQ(dist::plan_placement({five, five}, 1, 3), (dist::Placement{3, five, true}));
   EXPECT_EQ(dist::plan_placement({two, two, two}, 2, {}), (dist::Placement{1, two, true}));
+  EXPECT_EQ(dist::plan_placement({five}, 0, {}, 2), (dist::Placement{2, five}));
 }
 
 TEST(Placement, IsWhatInitReports) {

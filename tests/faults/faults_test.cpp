@@ -22,10 +22,15 @@ struct JobEnd {
 JobEnd run_in_shell(const std::string& command) {
   const TempDir folder;
   setenv("ERRORS", (folder / "errors").c_str(), 1);
+  // A job that is aborted can leave Open MPI's shared memory behind.
+  setenv("OMPI_MCA_btl_vader_backing_directory", folder.path().c_str(), 1);
+  setenv("OMPI_MCA_btl_sm_backing_directory", folder.path().c_str(), 1);
   setenv("MPIEXEC", LOCKSTEP_MPIEXEC, 1);
   setenv("PROGRAM", LOCKSTEP_FAULTY_RANK, 1);
   const int status = std::system((command + R"( 2>"$ERRORS" </dev/null)").c_str());
-  return {WEXITSTATUS(status), read_file(folder / "errors")};
+  std::string errors = read_file(folder / "errors");
+  std::erase(errors, '\0');  // Open MPI 5 prints one with its notice of an abort.
+  return {WEXITSTATUS(status), errors};
 }
 
 // With the default timeout, the job is killed long before it expires: the fault must be noticed at once.
@@ -57,6 +62,12 @@ TEST(Faults, ARankThatStopsInATransferIsNamed) {
   expect_rank_1_missing(run_with_fault("stopped-in-transfer", 1), "the transfer had begun");
 }
 
+TEST(Faults, ARankThatNeverStartsMpiEndsTheJob) {
+  const JobEnd end = run_with_fault("never-starts", 1);
+  EXPECT_EQ(end.exit_code, 1);
+  EXPECT_THAT(end.errors, HasSubstr("lockstep: fatal: init: not every rank has arrived"));
+}
+
 TEST(Faults, AnEarlyExitIsNamedAtOnce) {
   expect_rank_1_missing(run_with_fault("returns"), "Rank 1 is leaving the job with exit code 0");
   expect_rank_1_missing(run_with_fault("fails"), "Rank 1 is leaving the job with exit code 3");
@@ -73,14 +84,15 @@ TEST(Faults, ARankThatDropsAnAdoptedGroupIsNamedAtOnce) {
 TEST(Faults, AnUncaughtExceptionEndsTheJobWithItsMessage) {
   const JobEnd end = run_with_fault("throws");
   EXPECT_EQ(end.exit_code, 1);
-  EXPECT_THAT(end.errors, ContainsRegex("lockstep: fatal: rank 1 \\([^)]+\\) threw .*out of luck"));
+  EXPECT_THAT(end.errors,
+              ContainsRegex("lockstep: fatal: rank 1 \\([^)]+\\): uncaught exception: out of luck"));
   EXPECT_THAT(end.errors, HasSubstr("waiting in all_reduce #2"));
 }
 
 TEST(Faults, AbortEndsTheJobWithItsMessage) {
   const JobEnd end = run_with_fault("aborts");
   EXPECT_EQ(end.exit_code, 1);
-  EXPECT_THAT(end.errors, ContainsRegex("lockstep: fatal: rank 1 \\([^)]+\\) failed: the disk is full"));
+  EXPECT_THAT(end.errors, ContainsRegex("lockstep: fatal: rank 1 \\([^)]+\\): the disk is full"));
 }
 
 TEST(Faults, DifferingSizesAreBothNamed) {

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <iostream>
 #include <stdexcept>
 #include <thread>
@@ -42,6 +43,9 @@ void own_mpi(const std::string& fault) {
 }
 
 int run(const std::string& fault) {
+  const char* launched_as = std::getenv("OMPI_COMM_WORLD_RANK");
+  if (fault == "never-starts" && launched_as != nullptr && std::string{launched_as} == "1")
+    std::raise(SIGSTOP);
   const dist::Group world = dist::init();
   const bool faulty = world.rank() == 1;
   world.barrier();
