@@ -1,9 +1,11 @@
 """Jobs under a real Slurm."""
 
+import os
+import signal
 import time
 from collections.abc import Callable
 
-from harness import ENDLESS, LOCKSTEP, PATIENCE, TINY
+from harness import ENDLESS, LOCKSTEP, PATIENCE, TINY, signals_of
 from on_rig import RigTest
 
 
@@ -18,8 +20,11 @@ class Slurm(RigTest):
             self.assertLess(time.monotonic(), deadline, logs)
             time.sleep(pause)
 
+    def state(self, job: str) -> str:
+        return self.slurm("squeue", "-h", "-t", "all", "-j", job, "-o", "%T")
+
     def wait_for_state(self, job: str, state: str) -> None:
-        self.wait_until(lambda: self.slurm("squeue", "-h", "-t", "all", "-j", job, "-o", "%T") == state)
+        self.wait_until(lambda: self.state(job) == state)
 
     def submit(self, *flags: object) -> str:
         request = ["--nodes", "2", "--ranks-per-node", "2", "--time", "30"]
@@ -28,16 +33,25 @@ class Slurm(RigTest):
         return self.slurm("sbatch", "--parsable", "job.sh")
 
     def test_a_signalled_job_requeues_and_follows_the_one_rank_curve(self) -> None:
-        # A small rate keeps rounding from growing over the steps that it takes to get a signal through Slurm.
-        flags = ["--steps", "500", "--lr", "0.0005", "--eval-every", "0", "--checkpoint-every", "0"]
+        flags = ["--steps", "300", "--lr", "0.0005", "--eval-every", "0", "--checkpoint-every", "0"]
         job = self.submit(*flags, "--out", "run")
-        self.wait_until(lambda: self.steps_done("run") >= 3, pause=0.005)
+        self.wait_until(lambda: self.steps_done("run") >= 3, pause=0.002)
+        # The job is so short that it must be held until the signal has come through Slurm.
+        rank = self.rank_ids()[0]
+        os.kill(rank, signal.SIGSTOP)
         self.slurm("scancel", "--batch", "--signal", "USR1", job)  # as Slurm does before the time limit
+        self.wait_until(lambda: signal.SIGUSR1 in signals_of(rank, "ShdPnd"))
+        os.kill(rank, signal.SIGCONT)
         self.wait_for_state(job, "PENDING")
-        self.assertLess(self.steps_done("run"), 500)
+        self.assertLess(self.steps_done("run"), 300)
         self.assertEqual(len(self.checkpoints("run")), 1)
 
-        self.slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # It would be held for two minutes.
+        def release() -> bool:
+            """Slurm holds a requeued job for two minutes, and renews that while the nodes clean up."""
+            self.start_program("scontrol", "update", f"JobId={job}", "StartTime=now").process.wait(PATIENCE)
+            return self.state(job) != "PENDING"
+
+        self.wait_until(release, pause=0.5)
         self.wait_for_state(job, "COMPLETED")
         log = (self.folder / f"slurm-{job}.out").read_text()
         self.assertRegex(log, "(?s)4 ranks.*node1.*node2.*[Rr]esum")

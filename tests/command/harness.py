@@ -42,6 +42,12 @@ def environment_of(process: Path) -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in entries)
 
 
+def signals_of(process: int, field: str) -> set[int]:
+    """One of the signal sets in a process's status, such as SigBlk."""
+    mask = int(Path(f"/proc/{process}/status").read_text().split(f"{field}:")[1].split()[0], 16)
+    return {number for number in range(1, 65) if mask >> (number - 1) & 1}
+
+
 class Job:
     """A command that has been started. Its output goes to files, so that it never waits for a reader."""
 

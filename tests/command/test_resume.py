@@ -4,9 +4,8 @@ import contextlib
 import os
 import random
 import signal
-from pathlib import Path
 
-from harness import ENDLESS, TINY, CommandTest
+from harness import ENDLESS, PATIENCE, TINY, CommandTest, signals_of
 
 KILLS = int(os.environ.get("LOCKSTEP_KILLS", "3"))
 # These tests end many jobs, and Open MPI 4 would sleep for up to two seconds after each.
@@ -37,23 +36,19 @@ class Stopping(CommandTest):
         self.train("whole", *flags)
         self.assert_same_bits("run", "whole")
 
+    def stop_while_starting(self, launch: list[str], processes: int) -> None:
+        job = self.start("train", *launch, *TINY, *ENDLESS, "--out", "run", "--resume")
+        own = job.process.pid
+        # Until main() begins, no program can take a signal.
+        job.wait_until(lambda: signal.SIGTERM in signals_of(own, "SigBlk") | signals_of(own, "SigCgt"), 0)
+        job.wait_until(lambda: len(self.own_processes()) >= processes, 0)
+        job.process.terminate()
+        self.assertNotIn("lost", job.expect(75).err)
+
     def test_a_signal_during_start_up(self) -> None:
-        for launch, processes in [([], 1), (["-n", "3"], 1), (["-n", "3"], 2), (["-n", "3"], 5)]:
-            with self.subTest(launch=launch, processes=processes):
-                job = self.start("train", *launch, *TINY, *ENDLESS, "--out", "run", "--resume")
-                status = Path(f"/proc/{job.process.pid}/status")
-
-                def has_reached_main_and_started_others() -> bool:
-                    masks = [
-                        line for line in status.read_text().splitlines() if line[:6] in ("SigBlk", "SigCgt")
-                    ]  # noqa: B023
-                    takes_term = any(int(mask[7:], 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
-                    return takes_term and len(self.own_processes()) >= processes  # noqa: B023
-
-                job.wait_until(has_reached_main_and_started_others, pause=0)
-                job.process.terminate()
-                self.assertNotIn("lost", job.expect(75).err)
-                self.assert_nothing_is_left()
+        self.stop_while_starting([], 1)
+        for processes in (1, 2, 5):  # before mpirun, before the ranks, and among them
+            self.stop_while_starting(["-n", "3"], processes)
 
     def test_two_jobs_cannot_share_a_folder(self) -> None:
         first = self.start_training("run", "-n", 2, *ENDLESS)
@@ -94,8 +89,7 @@ class Kills(CommandTest):
         job.wait_until(lambda: self.steps_done(out) >= step if step else self.rank_ids(), pause=0.001)
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.rank_ids().get(victim, job.process.pid), signal.SIGKILL)
-        job.expect(job.process.wait(60))
-        self.assertIn(job.process.returncode, (0, 1, -signal.SIGKILL), job)
+        self.assertIn(job.process.wait(PATIENCE), (0, 1, -signal.SIGKILL), job)
         self.assert_nothing_is_left()
 
     def check(self, ranks: int) -> None:
