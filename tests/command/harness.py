@@ -143,7 +143,7 @@ class CommandTest(unittest.TestCase):
         rows, expected = self.metrics(out), self.metrics(reference)
         self.assertGreater(len(expected), 0)
         self.assertEqual([row["step"] for row in rows], list(range(1, len(expected) + 1)))
-        for row, other in zip(rows, expected):
+        for row, other in zip(rows, expected, strict=True):
             self.assertAlmostEqual(row["loss"], other["loss"], delta=tolerance, msg=f"step {row['step']}")
 
     def assert_same_bits(self, out: str, reference: str) -> None:

@@ -98,5 +98,5 @@ class Memory(CommandTest):
         job.process.terminate()
         job.expect(75)
         self.assertEqual(len(late), 2)
-        for before, after in zip(warm, late):
+        for before, after in zip(warm, late, strict=True):
             self.assertLess(after - before, 400)  # about 200 bytes a step
