@@ -1,6 +1,9 @@
 #pragma once
 
 #include <fmt/core.h>
+#if FMT_VERSION >= 110000
+#include <fmt/format.h>
+#endif
 
 #include <string>
 #include <utility>
@@ -24,9 +27,13 @@ inline std::string printable(const Device& device) { return to_string(device); }
 template <class... Args>
 using Format = fmt::format_string<decltype(printable(std::declval<const Args&>()))...>;
 
-template <class... Printable>
-std::string format_printable(fmt::string_view pattern, const Printable&... args) {
+template <class Pattern, class... Printable>
+std::string format_printable(const Pattern& pattern, const Printable&... args) {
+#if FMT_VERSION >= 110000
+  return fmt::vformat(pattern.get(), fmt::make_format_args(args...));
+#else
   return fmt::vformat(pattern, fmt::make_format_args(args...));
+#endif
 }
 
 /// Sets what Error appends to its messages, such as "rank 2". Empty appends nothing.
