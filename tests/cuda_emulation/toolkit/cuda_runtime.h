@@ -13,8 +13,7 @@
 #define __host__
 #define __grid_constant__
 #define __shared__ static  // one block runs at a time
-// libstdc++ uses this name inside attributes, where nothing is valid too.
-#define __noinline__
+#define __launch_bounds__(threads, blocks)
 
 struct dim3 {
   unsigned x;

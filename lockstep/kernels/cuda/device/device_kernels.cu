@@ -1,5 +1,6 @@
 // The host's side of the kernels: their registration, their errors and their arrays' layouts.
-// It includes every family of kernels, since nvcc spends longer on the headers of a file than on most families.
+// It includes every family of kernels, since nvcc spends longer on the headers of a file than on most
+// families.
 #include <charconv>
 #include <string>
 

@@ -74,14 +74,14 @@ __device__ void with_typed_pointer(void* data, DType dtype, const Use& use) {
 }
 
 template <class T>
-__device__ __noinline__ T load_converting(void* data, DType dtype, int64_t offset) {
+__device__ __attribute__((noinline)) T load_converting(void* data, DType dtype, int64_t offset) {
   T value = 0;
   with_typed_pointer(data, dtype, [&](auto* typed) { value = convert_element<T>(typed[offset]); });
   return value;
 }
 
 template <class T>
-__device__ __noinline__ void store_converting(void* data, DType dtype, int64_t offset, T value) {
+__device__ __attribute__((noinline)) void store_converting(void* data, DType dtype, int64_t offset, T value) {
   with_typed_pointer(data, dtype, [&]<class S>(S* typed) { typed[offset] = convert_element<S>(value); });
 }
 
@@ -179,14 +179,14 @@ struct View : Elements {
   }
 
   template <class T>
-  __device__ __noinline__ Quad<T> load_singly(Piece piece, T filler) const {
+  __device__ __attribute__((noinline)) Quad<T> load_singly(Piece piece, T filler) const {
     Quad<T> values;
 #pragma unroll
     for (int k = 0; k < kQuad; ++k) values[k] = k < piece.count ? load<T>(piece.first + k) : filler;
     return values;
   }
   template <class T>
-  __device__ __noinline__ void store_singly(Piece piece, Quad<T> values) const {
+  __device__ __attribute__((noinline)) void store_singly(Piece piece, Quad<T> values) const {
 #pragma unroll
     for (int k = 0; k < kQuad; ++k) {
       if (k < piece.count) store(piece.first + k, values[k]);

@@ -105,7 +105,7 @@ struct Attending {
   }
 
  private:
-  __device__ __noinline__ T masked(HeadTile tile, int64_t q, int64_t k, T plain) const {
+  __device__ __attribute__((noinline)) T masked(HeadTile tile, int64_t q, int64_t k, T plain) const {
     if (ignored_keys.elements) {
       const int64_t offset = tile.sample * ignored_keys.strides[0] + k * ignored_keys.strides[1];
       if (static_cast<const uint8_t*>(ignored_keys.elements.data)[offset] != 0) return -kInfinity<T>;
@@ -118,8 +118,9 @@ struct Attending {
 };
 
 template <class T>
-__global__ void attend_tiles(const __grid_constant__ Attending<T> in, const __grid_constant__ HeadArray out,
-                             HeadTiles tiles) {
+__global__ __launch_bounds__(kBlock, 2) void attend_tiles(const __grid_constant__ Attending<T> in,
+                                                          const __grid_constant__ HeadArray out,
+                                                          HeadTiles tiles) {
   __shared__ TileFactors<T> factors;
   for (const int64_t task : block_share(tiles.count())) {
     const HeadTile tile = tiles[task];
@@ -204,7 +205,9 @@ struct AttendingBackward {
 };
 
 template <class T>
-__global__ void query_gradient_tiles(const __grid_constant__ AttendingBackward<T> call, HeadTiles tiles) {
+__global__ __launch_bounds__(kBlock,
+                             2) void query_gradient_tiles(const __grid_constant__ AttendingBackward<T> call,
+                                                          HeadTiles tiles) {
   __shared__ TileFactors<T> factors;
   const Attending<T>& in = call.in;
   for (const int64_t task : block_share(tiles.count())) {
@@ -227,7 +230,9 @@ __global__ void query_gradient_tiles(const __grid_constant__ AttendingBackward<T
 
 // Here a tile's rows are keys, and the weights are transposed.
 template <class T>
-__global__ void key_gradient_tiles(const __grid_constant__ AttendingBackward<T> call, HeadTiles tiles) {
+__global__ __launch_bounds__(kBlock,
+                             2) void key_gradient_tiles(const __grid_constant__ AttendingBackward<T> call,
+                                                        HeadTiles tiles) {
   __shared__ TileFactors<T> factors;
   const Attending<T>& in = call.in;
   for (const int64_t task : block_share(tiles.count())) {
