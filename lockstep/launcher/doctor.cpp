@@ -82,13 +82,13 @@ void report_hosts(const dist::Group& world, int cores, std::ostream& out) {
 
 /// The median seconds of an all-reduce, over as many rounds as fit in about a second.
 double time_all_reduce(const dist::Group& world, int64_t elements) {
-  const Tensor values = zeros({elements});
+  const Tensor values = ones({elements});  // Blocks of zeros would not be sent.
   std::vector<double> seconds;
-  world.all_reduce(values);  // The first one opens the connections.
+  world.all_reduce(values, dist::ReduceOp::Avg);  // The first one opens the connections.
   const Clock::time_point end = seconds_from_now(1);
   do {
     const Clock::time_point start = Clock::now();
-    world.all_reduce(values);
+    world.all_reduce(values, dist::ReduceOp::Avg);
     seconds.push_back(std::chrono::duration<double>{Clock::now() - start}.count());
   } while (seconds.size() < 100 && world.all_reduce_number(Clock::now() < end ? 0 : 1) == 0);
   std::ranges::sort(seconds);

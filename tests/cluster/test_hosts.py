@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -41,6 +42,14 @@ class Launch(RigTest):
     def test_doctor_reports_each_host(self) -> None:
         report = self.lockstep("doctor", "--hosts", "node1:2,node3").out
         self.assertRegex(report, r"(?s)\Anode1\n.*ranks +2.*\nnode3\n.*ranks +1.*all-reduce on 3 ranks")
+
+    def test_doctor_measures_the_link(self) -> None:
+        shape = ["tc", "qdisc", "add", "dev", "eth0", "root", "tbf", "rate", "400mbit", "burst", "256kb"]
+        if subprocess.run([*shape, "latency", "50ms"], check=False).returncode != 0:
+            self.skipTest("this kernel cannot limit a link's rate")
+        self.addCleanup(subprocess.run, ["tc", "qdisc", "del", "dev", "eth0", "root"], check=True)
+        report = self.lockstep("doctor", "--hosts", "node1,node2").out
+        self.assertLess(int(re.findall(r"(\d+) MB/s", report)[0]), 55)  # The link carries 50.
 
     def test_bad_input_is_said_once(self) -> None:
         self.assert_one_message(self.train("run", *HOSTS, "--data", "nowhere.txt", code=2), "nowhere.txt")
