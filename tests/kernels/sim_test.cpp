@@ -52,4 +52,12 @@ TEST(Sim, ALateErrorNamesItsDeviceAndOutlivesPrinting) {
   EXPECT_NO_THROW(synchronize(device));
 }
 
+TEST(Sim, ALateErrorFollowsItsResultToAnotherDevice) {
+  const Device source{"sim:2"}, target{"sim:3"};
+  const Tensor picked = ones({3}, {.device = source}).index_select(0, tensor({5}, {.device = source}));
+  EXPECT_TRUE(refuses([&] { values_of(picked.to(target)); }, {"sim:2", "5"}));
+  EXPECT_NO_THROW(synchronize(source));
+  EXPECT_NO_THROW(synchronize(target));
+}
+
 }  // namespace lockstep::test

@@ -39,6 +39,8 @@ void* host_address(const char* op, int device, const void* address) {
 /// Work that runs only when something waits for it, or when too much has piled up.
 class LateQueue {
  public:
+  int device = 0;
+
   void push(std::function<void()> work) {
     constexpr size_t kMostPending = 4096;
     pending_.push_back(std::move(work));
@@ -54,23 +56,34 @@ class LateQueue {
       try {
         pending_.front()();
       } catch (const std::exception& error) {
-        if (error_.empty()) error_ = error.what();
+        if (!has_failed()) {
+          failure_ = std::make_shared<std::string>("Earlier work on sim:" + std::to_string(device) +
+                                                   " failed. " + error.what());
+        }
       }
       pending_.pop_front();
       ++done_;
     }
   }
 
-  void finish(int device) {
+  /// Whatever this queue computes from another's failed work is garbage too.
+  void wait_for(LateQueue& other, uint64_t position) {
+    other.run_until(position);
+    if (!has_failed()) failure_ = other.failure_;
+  }
+
+  void finish() {
     run_until(end());
-    if (error_.empty()) return;
-    throw Error("Earlier work on sim:" + std::to_string(device) + " failed. " + std::exchange(error_, {}));
+    if (has_failed()) throw Error(std::exchange(*failure_, {}));
   }
 
  private:
+  bool has_failed() const { return failure_ && !failure_->empty(); }
+
   std::deque<std::function<void()>> pending_;
   uint64_t done_ = 0;
-  std::string error_;
+  /// Shared with the queues that waited for this one, and emptied by whichever reports it.
+  std::shared_ptr<std::string> failure_;
 };
 
 struct SimEvent final : Event {
@@ -82,7 +95,11 @@ struct SimEvent final : Event {
 
 class SimBackend final : public Backend {
  public:
-  SimBackend() : Backend("sim") {}
+  SimBackend() : Backend("sim") {
+    for (int device = 0; device < kSimDevices; ++device) {
+      for (LateQueue& lane : queues_[device]) lane.device = device;
+    }
+  }
 
   int device_count() const override { return kSimDevices; }
 
@@ -116,7 +133,7 @@ class SimBackend final : public Backend {
 
   void synchronize(Stream stream) override {
     const std::lock_guard lock{mutex_};
-    queue(stream).finish(stream.device);
+    queue(stream).finish();
   }
 
   std::shared_ptr<Event> record(Stream stream) override {
@@ -125,8 +142,9 @@ class SimBackend final : public Backend {
   }
 
   void wait(Stream stream, const std::shared_ptr<Event>& event) override {
-    push(stream,
-         [event = std::static_pointer_cast<SimEvent>(event)] { event->queue.run_until(event->position); });
+    push(stream, [&waiter = queue(stream), event = std::static_pointer_cast<SimEvent>(event)] {
+      waiter.wait_for(event->queue, event->position);
+    });
   }
 
   bool run(Stream stream, const KernelCall& call) override {
