@@ -23,7 +23,7 @@ bool write_needs_history(const char* op, const TensorImpl& target, bool source_r
   LOCKSTEP_CHECK(
       !target.untracked_view,
       "{}: this view was made under no-grad, so an in-place write with grad mode on would lose a gradient. "
-      "Write under NoGradGuard, or take the view again.",
+      "Write under NoGradGuard or to a clone(), or take the view again.",
       op);
   LOCKSTEP_CHECK(
       !base.autograd || !base.autograd->requires_grad,

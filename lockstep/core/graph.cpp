@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <utility>
 
 #include "lockstep/core/grad_cell.h"
 #include "lockstep/core/op_support.h"
@@ -34,7 +35,10 @@ Saved::Saved(const Tensor& tensor) {
   storage_ = impl.storage;
   layout_ = impl.layout;
   version_ = storage_->version();
-  if (Recomputation* recomputation = Recomputation::active()) recomputation->intercept(*this);
+  if (Recomputation* recomputation = Recomputation::active()) {
+    recomputation->watch(tensor);
+    recomputation->intercept(*this);
+  }
 }
 
 Tensor Saved::unpack(const char* op) const {
@@ -67,8 +71,9 @@ Node::~Node() {
 }
 
 bool requires_grad(const TensorImpl& impl) {
-  if (impl.autograd && (impl.autograd->grad_fn || impl.autograd->requires_grad)) return true;
-  return !impl.untracked_view && impl.live_base() != nullptr && requires_grad(*impl.base);
+  // The base comes first, because another thread may be rebuilding the view's own history.
+  if (!impl.untracked_view && impl.live_base() != nullptr && requires_grad(*impl.base)) return true;
+  return impl.autograd && (impl.autograd->grad_fn || impl.autograd->requires_grad);
 }
 
 bool has_stale_history(const TensorImpl& view) {
@@ -78,6 +83,9 @@ bool has_stale_history(const TensorImpl& view) {
 
 Edge edge_of(const std::shared_ptr<TensorImpl>& impl) {
   if (!impl || !requires_grad(*impl)) return {};
+  // Threads that only read one view may all find its history stale.
+  static std::mutex view_mutex;
+  const auto lock = impl->base ? std::unique_lock{view_mutex} : std::unique_lock<std::mutex>{};
   if (has_stale_history(*impl)) set_history(*impl, make_view_node(impl->base, impl->layout));
   const AutogradMeta& meta = *impl->autograd;
   if (meta.grad_fn) return {meta.grad_fn, meta.output, meta.dtype, meta.device, impl->layout.sizes};
@@ -89,8 +97,8 @@ std::shared_ptr<Node> make_node(const char* op, TensorList inputs, BackwardFunct
   node->inputs.reserve(inputs.size());
   Recomputation* recomputation = Recomputation::active();
   for (const Tensor& input : inputs) {
-    const Edge& edge = node->inputs.emplace_back(edge_of(TensorImpl::shared(input)));
-    if (recomputation != nullptr && edge.node && edge.node->leaf) recomputation->watch(input);
+    node->inputs.push_back(edge_of(TensorImpl::shared(input)));
+    if (recomputation != nullptr && input.defined()) recomputation->watch(input);
   }
   node->backward = std::move(backward);
   return node;
@@ -98,6 +106,11 @@ std::shared_ptr<Node> make_node(const char* op, TensorList inputs, BackwardFunct
 
 void set_history(TensorImpl& impl, std::shared_ptr<Node> node, uint32_t output) {
   AutogradMeta& meta = impl.ensure_autograd();
+  // A frozen leaf is gaining a history that may lead to its own accumulator, which must not hold it in turn.
+  if (const auto accumulator = std::exchange(meta.accumulator, {}).lock()) {
+    accumulator->leaf.reset();
+    accumulator->backward = [](Backward&) {};
+  }
   meta.grad_fn = std::move(node);
   meta.output = output;
   meta.dtype = impl.storage->dtype();
@@ -172,7 +185,7 @@ void record(const char* op, TensorList inputs, TensorList outputs, TensorList sa
 bool Tensor::requires_grad() const { return defined() && autograd::requires_grad(*impl_); }
 
 bool Tensor::is_leaf() const {
-  return !requires_grad() || (impl_->autograd && impl_->autograd->requires_grad);
+  return !requires_grad() || (!impl_->base && impl_->autograd && impl_->autograd->requires_grad);
 }
 
 const Tensor& Tensor::requires_grad_(bool required) const {

@@ -8,11 +8,17 @@ namespace lockstep::autograd {
 namespace {
 
 thread_local Recomputation* active_recomputation = nullptr;
+thread_local std::shared_ptr<const void> owner_for_recomputation;
 
 }  // namespace
 
+Recomputation::KeepAlive::KeepAlive(std::shared_ptr<const void> owner)
+    : outer_(std::exchange(owner_for_recomputation, std::move(owner))) {}
+
+Recomputation::KeepAlive::~KeepAlive() { owner_for_recomputation = std::move(outer_); }
+
 Recomputation::Recomputation(Segment segment, TensorList inputs)
-    : segment_(std::move(segment)), random_(RandomStream::current()) {
+    : kept_alive_(owner_for_recomputation), segment_(std::move(segment)), random_(RandomStream::current()) {
   for (const Tensor& input : inputs) {
     inputs_.emplace_back(input);
     inputs_require_grad_.push_back(input.defined() && input.requires_grad());
@@ -32,6 +38,14 @@ Tensor Recomputation::run(const std::vector<Tensor>& inputs) {
 Tensor Recomputation::run_first(TensorList inputs) {
   Tensor output = run({inputs.begin(), inputs.end()});
   first_run_ = false;
+  // The segment's own tensors, which it may have written to, are gone by now, apart from its output.
+  const Storage* result = output.defined() ? TensorImpl::of(output).storage.get() : nullptr;
+  std::erase_if(watched_, [&](const Watched& watched) {
+    const auto storage = watched.storage.lock();
+    return !storage || storage.get() == result;
+  });
+  if (Recomputation* outer = active(); outer != nullptr && outer->first_run_)
+    outer->watched_.insert(outer->watched_.end(), watched_.begin(), watched_.end());
   return output;
 }
 
@@ -44,17 +58,23 @@ void Recomputation::intercept(Saved& saved) {
 }
 
 void Recomputation::watch(const Tensor& tensor) {
-  const std::shared_ptr<Storage>& storage = TensorImpl::of(tensor).storage;
-  if (first_run_) watched_.emplace_back(storage, storage->version());
+  const std::shared_ptr<TensorImpl>& impl = TensorImpl::shared(tensor);
+  if (first_run_) watched_.push_back({impl, impl->rebinds, impl->storage, impl->storage->version()});
 }
 
 void Recomputation::run_again() {
-  for (const auto& [watched, version] : watched_) {
-    const std::shared_ptr<Storage> storage = watched.lock();
-    LOCKSTEP_CHECK(
-        !storage || storage->version() == version,
-        "checkpoint: a weight of the segment was written to or moved after the forward pass, so it "
-        "cannot be recomputed. Run backward first.");
+  LOCKSTEP_CHECK(
+      !first_run_,
+      "checkpoint: a backward pass inside the segment needs tensors that the segment has dropped. Run "
+      "that part outside checkpoint().");
+  for (const Watched& watched : watched_) {
+    const auto tensor = watched.tensor.lock();
+    const auto storage = watched.storage.lock();
+    LOCKSTEP_CHECK((!tensor || tensor->rebinds == watched.rebinds) &&
+                       (!storage || storage->version() == watched.version),
+                   "checkpoint: a weight or other tensor that the segment used has since been written to, "
+                   "moved or given "
+                   "set_data(), so the segment cannot be recomputed. Run backward first.");
   }
   std::vector<Tensor> inputs;
   for (size_t i = 0; i < inputs_.size(); ++i) {

@@ -10,6 +10,18 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
  public:
   using Segment = std::function<Tensor(const std::vector<Tensor>&)>;
 
+  /// While one lives, each checkpoint that this thread begins keeps `owner` alive for its second run.
+  class KeepAlive {
+   public:
+    explicit KeepAlive(std::shared_ptr<const void> owner);
+    KeepAlive(const KeepAlive&) = delete;
+    KeepAlive& operator=(const KeepAlive&) = delete;
+    ~KeepAlive();
+
+   private:
+    std::shared_ptr<const void> outer_;
+  };
+
   Recomputation(Segment segment, TensorList inputs);
 
   /// The one whose segment this thread is running, or null.
@@ -18,19 +30,27 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   Tensor run_first(TensorList inputs);
   /// Takes `saved` over: drops its memory in the first run, and collects it in the second.
   void intercept(Saved& saved);
-  /// Notes a tensor that must be unchanged for the second run to equal the first.
+  /// Notes a tensor that an op used. If it outlives the first run, it must be unchanged for the second.
   void watch(const Tensor& tensor);
   Tensor recomputed(const char* op, size_t index);
 
  private:
+  struct Watched {
+    std::weak_ptr<const TensorImpl> tensor;
+    uint32_t rebinds;
+    std::weak_ptr<const Storage> storage;
+    uint64_t version;
+  };
+
   Tensor run(const std::vector<Tensor>& inputs);
   void run_again();
 
+  std::shared_ptr<const void> kept_alive_;
   Segment segment_;
   std::vector<Saved> inputs_;
   std::vector<bool> inputs_require_grad_;
   RandomStream random_;
-  std::vector<std::pair<std::weak_ptr<Storage>, uint64_t>> watched_;
+  std::vector<Watched> watched_;
   std::vector<Shape> saved_sizes_;
   std::vector<Saved> saved_again_;
   bool first_run_ = true;

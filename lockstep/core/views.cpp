@@ -253,7 +253,12 @@ Tensor Tensor::as_strided(const Shape& sizes, const Shape& strides, std::optiona
                  sizes, strides, layout.offset, end, impl_->storage->numel());
   Tensor view = view_without_history(*this, layout);
   if (needs_grad(*this)) {
-    const bool through_base = impl_->live_base() != nullptr;
+    // Going straight to the base passes by this tensor's hooks, so it is only for elements that this one
+    // lacks.
+    const Layout& own = impl_->layout;
+    const bool within =
+        is_dense(own.sizes, own.strides) && layout.offset >= own.offset && end <= own.offset + numel();
+    const bool through_base = impl_->live_base() != nullptr && !within;
     autograd::set_history(*view.impl_, autograd::make_view_node(through_base ? impl_->base : impl_, layout));
   }
   return view;

@@ -191,4 +191,54 @@ TEST(ActivationCheckpoint, RefusesAWeightThatChangedBeforeTheRecomputation) {
   EXPECT_TRUE(refuses([&] { y.backward(); }, {"checkpoint", "written to"}));
 }
 
+TEST(ActivationCheckpoint, RefusesAnyCapturedTensorThatChanged) {
+  using Change = std::function<void(const Tensor&)>;
+  const Change write = [](const Tensor& x) { x.data() += 1; };
+  const Change replace = [](const Tensor& x) { x.set_data(x.detach() + 1); };
+  for (const bool nested : {false, true}) {
+    for (const bool trained : {false, true}) {
+      for (const Change& change : {write, replace}) {
+        const Tensor bias = leaf_of({1}).requires_grad_(trained);
+        const auto shift = [&](const std::vector<Tensor>& in) { return in[0] + bias; };
+        const auto segment = [&](const std::vector<Tensor>& in) {
+          return (nested ? autograd::checkpoint(shift, in) : shift(in)).sin();
+        };
+        const Tensor y = autograd::checkpoint(segment, {leaf_of({2})});
+        change(bias);
+        EXPECT_TRUE(refuses([&] { y.backward(); }, {"checkpoint", "written to"}));
+      }
+    }
+  }
+}
+
+TEST(ActivationCheckpoint, AllowsWritesToItsOwnTensorsAndItsOutput) {
+  const auto segment = [](const std::vector<Tensor>& in) {
+    return (in[0] * 2).add_(1).sin().clone().add_(in[0]);
+  };
+  const auto run = [&](const std::vector<Tensor>& in) { return autograd::checkpoint(segment, in).mul_(3); };
+  EXPECT_NO_THROW(autograd::gradcheck(run, {leaf_of({0.5, 2})}));
+}
+
+TEST(ActivationCheckpoint, RefusesABackwardPassInsideTheSegment) {
+  const auto slope = [](const std::vector<Tensor>& in) { return autograd::grad({in[0].sin()}, in)[0]; };
+  EXPECT_TRUE(refuses([&] { autograd::checkpoint(slope, {leaf_of({2})}); }, {"inside the segment"}));
+}
+
+TEST(Backward, FreesAFrozenLeafThatTookAHistoryOfItself) {
+  const size_t before = kernels::memory_use({}).live_bytes;
+  {
+    const Tensor x = leaf_of({3}), w = leaf_of({5});
+    const Tensor y = x + w;
+    x.requires_grad_(false).copy_(y).backward();
+    EXPECT_EQ(w.grad().item<double>(), 1);
+  }
+  EXPECT_EQ(kernels::memory_use({}).live_bytes, before);
+}
+
+TEST(Grad, CountsThePathThroughAStridedViewOfAView) {
+  const Tensor row = leaf_of({1, 2, 3, 4}).view({2, 2})[1];
+  const Tensor y = row.sum() + 10 * row.as_strided({1}, {1}).sum();
+  EXPECT_EQ(values_of(autograd::grad({y}, {row})[0]), (Values{11, 1}));
+}
+
 }  // namespace lockstep::test
