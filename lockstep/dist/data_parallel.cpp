@@ -5,6 +5,7 @@
 #include "lockstep/core/op_support.h"
 #include "lockstep/core/ops/join.h"
 #include "lockstep/core/random_stream.h"
+#include "lockstep/core/recomputation.h"
 #include "lockstep/dist/replicate.h"
 #include "lockstep/kernels/threads.h"
 
@@ -38,6 +39,28 @@ std::vector<ReplicaRun> scatter_inputs(TensorList inputs, const std::vector<Devi
   return runs;
 }
 
+/// `given` holds the replica's buffers as they were before it ran, when each had a new Storage.
+void take_changed_buffers(nn::ModuleRef original, nn::ModuleRef replica, const nn::NamedTensors& given) {
+  const NoGradGuard no_grad;
+  const nn::NamedTensors targets = nn::buffers(original);
+  for (const auto& [name, buffer] : nn::buffers(replica)) {
+    LOCKSTEP_CHECK(
+        given.contains(name),
+        "data_parallel: a replica created the buffer \"{}\", which the module has no place for. Create it "
+        "before the call.",
+        name);
+    const TensorImpl& impl = TensorImpl::of(buffer);
+    if (buffer.is_same(given.at(name)) && impl.rebinds == 0 && impl.storage->version() == 0) continue;
+    const Tensor& target = targets.at(name);
+    if (buffer.sizes() == target.sizes() && buffer.dtype() == target.dtype() &&
+        buffer.is_sparse() == target.is_sparse()) {
+      target.copy_(buffer);
+    } else {
+      target.set_data(buffer.to(target.device()));
+    }
+  }
+}
+
 [[noreturn]] void rethrow_with_device(const std::exception_ptr& error, size_t replica, Device device) {
   try {
     std::rethrow_exception(error);
@@ -64,10 +87,13 @@ std::vector<Device> devices_with_work(TensorList inputs, const std::vector<Devic
   return {devices.begin(), devices.begin() + std::clamp<int64_t>(samples, 1, std::ssize(devices))};
 }
 
-Tensor run_replicas(const std::function<Tensor(size_t, const std::vector<Tensor>&)>& forward,
+Tensor run_replicas(nn::ModuleRef original, nn::ModuleRef first_replica,
+                    const std::shared_ptr<const void>& replicas,
+                    const std::function<Tensor(size_t, const std::vector<Tensor>&)>& forward,
                     TensorList inputs, const std::vector<Device>& devices,
                     const DataParallelOptions& options) {
   std::vector<ReplicaRun> runs = scatter_inputs(inputs, devices, options.dim);
+  const nn::NamedTensors buffers = nn::buffers(first_replica);
   const bool grad_enabled = is_grad_enabled();
   const RandomStream random = RandomStream::current();
   const int threads_each = std::max(1, get_num_threads() / static_cast<int>(runs.size()));
@@ -76,6 +102,8 @@ Tensor run_replicas(const std::function<Tensor(size_t, const std::vector<Tensor>
       set_num_threads(threads_each);
       const GradModeGuard grad_mode{grad_enabled};
       const RandomStream::Replay replay{random, runs[i].first_sample};
+      // A checkpointed segment calls its replica again during backward, after the caller has dropped it.
+      const autograd::Recomputation::KeepAlive keep_alive{replicas};
       runs[i].output = forward(i, runs[i].inputs);
       runs[i].draws = replay.draws_taken();
     } catch (...) {
@@ -96,6 +124,7 @@ Tensor run_replicas(const std::function<Tensor(size_t, const std::vector<Tensor>
     draws = std::max(draws, runs[i].draws);
   }
   RandomStream::skip(draws);
+  take_changed_buffers(original, first_replica, buffers);
   return outputs[0].dim() == 0 ? stack(outputs) : cat(outputs, options.dim);
 }
 

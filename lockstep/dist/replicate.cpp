@@ -46,9 +46,10 @@ class CoalescedModule {
   std::optional<kernels::Allocation> block_;
 };
 
-void send_gradient_to_original(const Tensor& replica, const Tensor& original) {
-  if (!needs_grad(original)) return;
-  record("replicate", {original}, {replica}, {}, [](autograd::Backward& pass) { pass.set(0, pass.grad()); });
+void send_gradient_to_original(const Tensor& replica, const Inventory::Part& original) {
+  if (!needs_grad(*original.slot)) return;
+  record("replicate", {*original.slot}, {replica}, {},
+         [](autograd::Backward& pass) { pass.set(0, pass.grad()); });
 }
 
 }  // namespace
@@ -64,14 +65,6 @@ void rebind_to_replicas(const std::vector<nn::ModuleRef>& copies, const std::vec
       if (!storage) storage = nn::detail::copy_of_storage(*part.slot, devices[i]);
     }
     nn::detail::rebind_slots(inventory, storages, send_gradient_to_original);
-  }
-}
-
-void take_changed_buffers(nn::ModuleRef original, nn::ModuleRef replica) {
-  const NoGradGuard no_grad;
-  const nn::NamedTensors targets = nn::buffers(original);
-  for (const auto& [name, buffer] : nn::buffers(replica)) {
-    if (TensorImpl::of(buffer).storage->version() > 0) targets.at(name).copy_(buffer);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -20,10 +21,12 @@ namespace detail {
 void rebind_to_replicas(const std::vector<nn::ModuleRef>& copies, const std::vector<Device>& devices);
 /// Those of `devices` that get at least one sample.
 std::vector<Device> devices_with_work(TensorList inputs, const std::vector<Device>& devices, int64_t dim);
-Tensor run_replicas(const std::function<Tensor(size_t, const std::vector<Tensor>&)>& forward,
+/// `replicas` owns the modules that `forward` calls, the first of which is `first_replica`.
+Tensor run_replicas(nn::ModuleRef original, nn::ModuleRef first_replica,
+                    const std::shared_ptr<const void>& replicas,
+                    const std::function<Tensor(size_t, const std::vector<Tensor>&)>& forward,
                     TensorList inputs, const std::vector<Device>& devices,
                     const DataParallelOptions& options);
-void take_changed_buffers(nn::ModuleRef original, nn::ModuleRef replica);
 
 }  // namespace detail
 
@@ -43,13 +46,11 @@ template <nn::Module M, std::invocable<const M&, const std::vector<Tensor>&> For
 Tensor data_parallel(const M& module, TensorList inputs, const std::vector<Device>& devices,
                      const Forward& forward, const DataParallelOptions& options = {}) {
   const std::vector<Device> used = detail::devices_with_work(inputs, devices, options.dim);
-  const std::vector<M> replicas = replicate(module, used);
+  const auto replicas = std::make_shared<const std::vector<M>>(replicate(module, used));
   const auto run = [&](size_t i, const std::vector<Tensor>& share) -> Tensor {
-    return forward(replicas[i], share);
+    return forward((*replicas)[i], share);
   };
-  Tensor output = detail::run_replicas(run, inputs, used, options);
-  detail::take_changed_buffers(module, replicas[0]);
-  return output;
+  return detail::run_replicas(module, replicas->front(), replicas, run, inputs, used, options);
 }
 
 /// The same for a module that maps one tensor to another.

@@ -3,13 +3,30 @@
 
 #include <algorithm>
 
+#include "lockstep/core/layout.h"
 #include "lockstep/core/sparse.h"
 #include "lockstep/core/tensor_impl.h"
 #include "lockstep/kernels/check.h"
+#include "lockstep/kernels/geometry.h"
 #include "lockstep/nn/module.h"
 #include "lockstep/nn/slot_identity.h"
 
 namespace lockstep::nn::detail {
+namespace {
+
+bool are_one_weight(const Inventory::Part& a, const Inventory::Part& b) {
+  return a.is_parameter && b.is_parameter && a.slot->is_alias_of(*b.slot) && !a.slot->is_sparse() &&
+         in_storage_order(TensorImpl::of(*a.slot).layout) == in_storage_order(TensorImpl::of(*b.slot).layout);
+}
+
+/// `substitute`, which stands for `original`, arranged as `alias` arranges the original's elements.
+Tensor substitute_for_alias(const Tensor& substitute, const Tensor& original, const Tensor& alias) {
+  const Tensor ordered = substitute.permute(dims_by_stride(original.strides())).contiguous();
+  const Layout layout = compacted(TensorImpl::of(alias).layout);
+  return ordered.as_strided(layout.sizes, layout.strides);
+}
+
+}  // namespace
 
 std::shared_ptr<Storage> copy_of_storage(const Tensor& tensor, Device device) {
   if (tensor.is_sparse()) return TensorImpl::of(copy_of_sparse(tensor, device, tensor.dtype())).storage;
@@ -20,7 +37,7 @@ std::shared_ptr<Storage> copy_of_storage(const Tensor& tensor, Device device) {
 }
 
 void rebind_slots(const Inventory& copy, const StorageMap& storages,
-                  const std::function<void(const Tensor&, const Tensor&)>& attach) {
+                  const std::function<void(const Tensor&, const Inventory::Part&)>& attach) {
   std::map<std::shared_ptr<TensorImpl>, Tensor> replacements;
   for (const Inventory::Part& part : copy.parts) {
     Tensor& held = *part.slot;
@@ -28,10 +45,8 @@ void rebind_slots(const Inventory& copy, const StorageMap& storages,
     Tensor& fresh = replacements[original];
     if (!fresh.defined()) {
       fresh = TensorImpl::make(storages.at(original->storage.get()), original->layout);
-      if (part.is_parameter) {
-        mark_as_parameter(fresh);
-        attach(fresh, held);
-      }
+      if (part.is_parameter) mark_as_parameter(fresh);
+      attach(fresh, part);
     }
     held = fresh;
     SlotIdentity::set_substitute(*part.slot, false);
@@ -46,8 +61,8 @@ void rebind_to_clones(ModuleRef copy) {
     std::shared_ptr<Storage>& storage = storages[TensorImpl::of(*part.slot).storage.get()];
     if (!storage) storage = copy_of_storage(*part.slot, part.slot->device());
   }
-  rebind_slots(inventory, storages, [](const Tensor& fresh, const Tensor& original) {
-    fresh.requires_grad_(original.requires_grad());
+  rebind_slots(inventory, storages, [](const Tensor& fresh, const Inventory::Part& original) {
+    if (original.is_parameter) fresh.requires_grad_(original.slot->requires_grad());
   });
 }
 
@@ -69,10 +84,23 @@ void rebind_to_substitutes(ModuleRef copy, const NamedTensors& substitutes) {
                    "substitute: \"{}\" and \"{}\" are tied, but have different replacements.", first.first,
                    name);
   }
+
+  // And under its other shapes, unless those have substitutes of their own.
+  std::map<const TensorImpl*, Tensor> replacements;
+  for (const auto& [original, entry] : chosen) replacements[original] = entry->second;
+  for (const Inventory::Part& named : inventory.parts) {
+    if (!substitutes.contains(named.name)) continue;
+    for (const Inventory::Part& part : inventory.parts) {
+      if (!are_one_weight(named, part)) continue;
+      Tensor& replacement = replacements[&TensorImpl::of(*part.slot)];
+      if (!replacement.defined())
+        replacement = substitute_for_alias(substitutes.at(named.name), *named.slot, *part.slot);
+    }
+  }
   for (const Inventory::Part& part : inventory.parts) {
-    const auto found = chosen.find(&TensorImpl::of(*part.slot));
-    if (found == chosen.end()) continue;
-    static_cast<Tensor&>(*part.slot) = found->second->second;
+    const auto found = replacements.find(&TensorImpl::of(*part.slot));
+    if (found == replacements.end()) continue;
+    static_cast<Tensor&>(*part.slot) = found->second;
     SlotIdentity::declare_tie(*part.slot);
     SlotIdentity::set_substitute(*part.slot, true);
   }

@@ -15,8 +15,8 @@ using StorageMap = std::map<const Storage*, std::shared_ptr<Storage>>;
 std::shared_ptr<Storage> copy_of_storage(const Tensor& tensor, Device device);
 
 /// Points the slots of a module's copy at new tensors over `storages`, keeping ties and aliases. `attach` is
-/// given each new parameter and its original, to set up its gradient.
+/// given each new tensor and the part that still holds its original, to set up its gradient.
 void rebind_slots(const Inventory& copy, const StorageMap& storages,
-                  const std::function<void(const Tensor& fresh, const Tensor& original)>& attach);
+                  const std::function<void(const Tensor& fresh, const Inventory::Part& original)>& attach);
 
 }  // namespace lockstep::nn::detail

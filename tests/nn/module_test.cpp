@@ -184,4 +184,18 @@ TEST(Substitute, ReplacesEveryTiedNameAndLeavesTheOriginal) {
       {"\"matrix\"", "[2, 2]", "[3]"}));
 }
 
+TEST(Substitute, ReplacesAWeightUnderItsOtherShapesToo) {
+  const Shared model;
+  const Tensor values = tensor({5., 6., 7., 8.}).view({2, 2}).requires_grad_();
+  const Shared by_columns = nn::substitute(model, {{"columns", values}});
+  EXPECT_EQ(values_of(by_columns.matrix), (Values{5, 7, 6, 8}));
+  EXPECT_TRUE(by_columns.tied.is_same(by_columns.matrix));
+
+  nn::substitute(model, {{"matrix", values}}).columns[0].sum().backward();
+  EXPECT_EQ(values_of(values.grad()), (Values{1, 0, 1, 0}));
+  EXPECT_FALSE(model.matrix.grad().defined());
+
+  EXPECT_TRUE(nn::substitute(model, {{"matrix", ones({2, 2})}, {"columns", values}}).columns.is_same(values));
+}
+
 }  // namespace lockstep::test

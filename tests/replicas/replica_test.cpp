@@ -16,6 +16,23 @@ struct Encoder {
   }
 };
 
+struct Recomputed {
+  nn::Parameter weight{tensor({0.5})};
+  /// Its use count tells how many copies of the module exist.
+  std::shared_ptr<int> copies = std::make_shared<int>();
+
+  void visit(nn::Visitor& v) { v("weight", weight); }
+  Tensor operator()(const Tensor& x) const {
+    return autograd::checkpoint([this](const auto& in) { return (in[0] * weight).sin(); }, {x});
+  }
+};
+
+struct Remembering {
+  mutable nn::Buffer last{zeros({1})};
+
+  void visit(nn::Visitor& v) { v("last", last); }
+};
+
 }  // namespace
 
 // The CPU as its own replica lets ThreadSanitizer see kernels race, since sim runs all of its work under one
@@ -147,6 +164,60 @@ TEST_P(Replicas, ThreadsMayShareOneModule) {
   }
   EXPECT_TRUE(model.rnn.is_flat());
   EXPECT_TRUE(near(model.rnn.weights[1].weight_hh.grad(), expected, 1e-5));
+}
+
+TEST_P(Replicas, LiveUntilTheirCheckpointedSegmentsHaveBeenRecomputed) {
+  const Recomputed model, alone;
+  const Tensor y = dist::data_parallel(model, arange(6.), devices()).sum();
+  ASSERT_EQ(model.copies.use_count(), 4);
+  y.backward();
+  EXPECT_EQ(model.copies.use_count(), 1);
+  alone(arange(6.)).sum().backward();
+  EXPECT_TRUE(near(model.weight.grad(), alone.weight.grad()));
+}
+
+TEST_P(Replicas, TheFirstOneMayReplaceABuffer) {
+  for (const bool assign : {false, true}) {
+    for (const int64_t samples : {3, 6}) {
+      const Remembering model;
+      const auto forward = [&](const Remembering& replica, const std::vector<Tensor>& in) {
+        assign ? void(replica.last = nn::Buffer{in[0] + 7}) : replica.last.set_data(in[0] + 7);
+        return in[0];
+      };
+      dist::data_parallel(model, {ones({samples})}, devices(), forward);
+      EXPECT_EQ(values_of(model.last), Values(samples / 3, 8));
+      EXPECT_TRUE(model.last.device().is_cpu());
+    }
+  }
+}
+
+TEST_P(Replicas, SendGradientsThroughASubstitutedBuffer) {
+  const Tensor scale = ones({1}, {.requires_grad = true});
+  const auto forward = [](const Remembering& replica, const std::vector<Tensor>& in) {
+    return replica.last * in[0];
+  };
+  const Remembering model = nn::substitute(Remembering{}, {{"last", scale * 2}});
+  dist::data_parallel(model, {arange(4.)}, devices(), forward).sum().backward();
+  EXPECT_EQ(values_of(scale.grad()), Values{12});
+}
+
+TEST_P(Replicas, AKernelsErrorIsNotLostInTheGather) {
+  const nn::Embedding table{4, 2};
+  const auto run = [&] { values_of(dist::data_parallel(table, tensor({0, 1, 9}), devices())); };
+  EXPECT_TRUE(refuses(run, {to_string(devices()[2]), "9"}));
+}
+
+TEST_P(Replicas, ThreadsMayReadOneViewWhoseHistoryIsStale) {
+  const Tensor x = ones({2}, {.device = device(), .requires_grad = true});
+  const Tensor base = zeros_like(x), view = base[0];
+  base.copy_(x);
+  std::vector<Tensor> results(3);
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(results.size());
+    for (Tensor& result : results) threads.emplace_back([&] { result = view * 2; });
+  }
+  EXPECT_EQ(autograd::grad({stack(results).sum()}, {view})[0].item<double>(), 6);
 }
 
 }  // namespace lockstep::test
