@@ -63,10 +63,10 @@ void Sequence::keep_copy(const NetPair& original, Net real, std::optional<Device
     naive::ArrayPtr& array = arrays[from];
     if (!array) array = std::make_shared<naive::Array>(naive::Array{memory, from->sizes, from->addresses});
     copy.model[slot] = array;
+    if (replica_device && grad_mode_) array->history = from->current_history();
     if (slot == kBuffer) continue;
     array->is_parameter = true;
     array->is_trained_leaf = !replica_device && from->current_history();
-    if (replica_device && grad_mode_) array->history = from->current_history();
     if (!array->history) parameters_.push_back(copy.at(slot));
   }
   check_rnn(copy);
