@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lockstep/kernels/check.h"
+#include "lockstep/nn/slot_identity.h"
 
 namespace lockstep::nn {
 namespace {
@@ -48,8 +49,17 @@ NamedTensors NamedTensors::filter(const std::function<bool(const std::string&, c
     if (keep(name, tensor)) kept.add(name, tensor);
   }
   for (const Source& source : sources_) {
-    const size_t entry = kept.find(entries_[source.entry].first);
-    if (entry != kept.size()) kept.sources_.push_back({entry, source.name, source.identity});
+    if (source.entry == SlotIdentity::kLeftOut) {
+      kept.sources_.push_back(source);
+      continue;
+    }
+    const Entry& entry = entries_[source.entry];
+    const auto is_alias = [&](const Entry& other) { return other.second.is_alias_of(entry.second); };
+    if (const size_t index = kept.find(entry.first); index != kept.size()) {
+      kept.sources_.push_back({index, source.name, source.identity});
+    } else if (std::any_of(kept.begin(), kept.end(), is_alias)) {
+      kept.sources_.push_back({SlotIdentity::kLeftOut, source.name, source.identity});
+    }
   }
   return kept;
 }

@@ -81,10 +81,21 @@ void SlotIdentity::add_source(NamedTensors& tensors, const std::string& entry, c
 
 const std::string* SlotIdentity::find_replaced(const NamedTensors& tensors) {
   for (const NamedTensors::Source& source : tensors.sources_) {
+    if (source.entry == kLeftOut) continue;
     const std::shared_ptr<SlotIdentity> identity = source.identity.lock();
     if (!identity || !identity->slot->is_same(tensors.entries_[source.entry].second)) return &source.name;
   }
   return nullptr;
+}
+
+std::vector<NamedTensors::Entry> SlotIdentity::left_out_aliases(const NamedTensors& tensors) {
+  std::vector<NamedTensors::Entry> aliases;
+  for (const NamedTensors::Source& source : tensors.sources_) {
+    const std::shared_ptr<SlotIdentity> identity =
+        source.entry == kLeftOut ? source.identity.lock() : nullptr;
+    if (identity && identity->slot->defined()) aliases.emplace_back(source.name, *identity->slot);
+  }
+  return aliases;
 }
 
 SlotIdentity::CopyLog::CopyLog() : outer_(std::exchange(logged_copies, &identities_)) {}

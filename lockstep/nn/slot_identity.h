@@ -29,6 +29,11 @@ struct SlotIdentity {
   /// The name of a slot that no longer holds the tensor that was found in it, or null.
   static const std::string* find_replaced(const NamedTensors& tensors);
 
+  /// Stands for the entry of a slot that filter() left out, although it kept an alias of its tensor.
+  static constexpr size_t kLeftOut = -1;
+  /// The names and present tensors of those slots.
+  static std::vector<NamedTensors::Entry> left_out_aliases(const NamedTensors& tensors);
+
   /// While one lives, it collects the slots that this thread makes by copying.
   class CopyLog {
    public:

@@ -14,14 +14,42 @@ Tensor view_in_storage_order(const Tensor& parameter) {
   return TensorImpl::make(impl.storage, in_storage_order(impl.layout));
 }
 
+/// What two tensors must have in common to overlap. It is null for every from_blob(), since two calls may
+/// wrap one buffer.
+const Storage* owner_of_memory(const Tensor& tensor) {
+  const Storage& storage = *TensorImpl::of(tensor).storage;
+  return storage.allocation()->is_borrowed() ? nullptr : &storage;
+}
+
+/// The layout with its offset counted from address 0.
+Layout absolute_layout(const Tensor& tensor) {
+  const TensorImpl& impl = TensorImpl::of(tensor);
+  Layout layout = impl.layout;
+  layout.offset += reinterpret_cast<intptr_t>(impl.storage->data()) / size_of(tensor.dtype());
+  return layout;
+}
+
 bool weights_overlap(const Weight& a, const Weight& b) {
-  return a.parameter.is_alias_of(b.parameter) &&
-         share_an_address(TensorImpl::of(a.parameter).layout, TensorImpl::of(b.parameter).layout);
+  const Tensor &x = a.parameter, &y = b.parameter;
+  return owner_of_memory(x) == owner_of_memory(y) && x.device() == y.device() && x.dtype() == y.dtype() &&
+         share_an_address(absolute_layout(x), absolute_layout(y));
+}
+
+void check_frozen_alike(const char* op, const Weight& weight, const std::string& name, const Tensor& alias) {
+  LOCKSTEP_CHECK(
+      alias.requires_grad() == weight.parameter.requires_grad(),
+      "{}: \"{}\" and \"{}\" are one weight, but only one of them is frozen. Freeze both or neither.", op,
+      weight.name, name);
 }
 
 void check_not_both_trained(const char* op, const Weight& a, const Weight& b) {
+  if (!a.parameter.requires_grad() || !b.parameter.requires_grad()) return;
   LOCKSTEP_CHECK(
-      !a.parameter.requires_grad() || !b.parameter.requires_grad(),
+      a.parameter.is_alias_of(b.parameter),
+      "{}: \"{}\" and \"{}\" wrap one buffer through two calls of from_blob(), so it would be updated twice. "
+      "Wrap it once, and take views of that tensor.",
+      op, a.name, b.name);
+  fail(
       "{}: \"{}\" and \"{}\" overlap in memory without being one weight, so some elements would be updated "
       "twice. Make them parameters over exactly the same memory or over disjoint parts, or freeze one.",
       op, a.name, b.name);
@@ -55,7 +83,7 @@ WeightSet::WeightSet(const char* op, const NamedTensors& parameters) : parameter
     members_.push_back({found->second, impl.rebinds});
     if (!is_new) continue;
     weights_.push_back({name, parameter, std::move(cell)});
-    std::vector<size_t>& neighbours = by_storage[impl.storage.get()];
+    std::vector<size_t>& neighbours = by_storage[owner_of_memory(parameter)];
     for (const size_t other : neighbours) {
       if (weights_overlap(weights_[other], weights_.back())) overlaps_.emplace_back(other, found->second);
     }
@@ -76,11 +104,13 @@ void WeightSet::check_current(const char* op) const {
   const Member* member = members_.data();
   for (const auto& [name, parameter] : parameters_) {
     if (TensorImpl::of(parameter).rebinds != member->rebinds) refuse_replaced(name);
-    const Weight& weight = weights_[member++->weight];
-    LOCKSTEP_CHECK(
-        parameter.requires_grad() == weight.parameter.requires_grad(),
-        "{}: \"{}\" and \"{}\" are one weight, but only one of them is frozen. Freeze both or neither.", op,
-        weight.name, name);
+    check_frozen_alike(op, weights_[member++->weight], name, parameter);
+  }
+  for (const auto& [name, alias] : SlotIdentity::left_out_aliases(parameters_)) {
+    const AutogradMeta* meta = TensorImpl::of(alias).autograd.get();
+    for (const Weight& weight : weights_) {
+      if (meta != nullptr && meta->cell == weight.cell) check_frozen_alike(op, weight, name, alias);
+    }
   }
   for (const auto& [a, b] : overlaps_) check_not_both_trained(op, weights_[a], weights_[b]);
 }

@@ -100,6 +100,23 @@ TEST(Optimizer, RefusesAmbiguousSharingByName) {
 }
 
 // A11
+TEST(Optimizer, RefusesAFrozenAliasThatAFilterLeftOut) {
+  const Tensor values = ones({2});
+  const TwoWeights model = weights_over(values, values);
+  optim::SGD sgd{nn::parameters(model).filter([](const auto& name, const auto&) { return name == "a"; })};
+  EXPECT_NO_THROW(sgd.step());
+  model.b.requires_grad_(false);
+  EXPECT_TRUE(refuses([&] { sgd.step(); }, {"\"a\"", "\"b\"", "frozen"}));
+}
+
+TEST(Optimizer, RefusesOneBufferWrappedTwice) {
+  float buffer[4] = {};
+  const TwoWeights halves = weights_over(from_blob(buffer, {2}), from_blob(buffer + 2, {2}));
+  EXPECT_NO_THROW(optim::SGD{nn::parameters(halves)});
+  const TwoWeights twice = weights_over(from_blob(buffer, {3}), from_blob(buffer + 2, {2}));
+  EXPECT_TRUE(refuses([&] { optim::SGD{nn::parameters(twice)}; }, {"\"a\"", "\"b\"", "from_blob"}));
+}
+
 TEST(Optimizer, NamesAWeightThatWasReplaced) {
   const std::vector<std::function<void(TwoWeights&)>> replacements{
       [](TwoWeights& model) { model.b = nn::Parameter{ones({2})}; },
