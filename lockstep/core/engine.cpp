@@ -3,6 +3,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "lockstep/core/autocast.h"
 #include "lockstep/core/grad_cell.h"
 #include "lockstep/core/graph.h"
 #include "lockstep/core/op_support.h"
@@ -188,6 +189,7 @@ class Engine {
           "that is carried from step to step.",
           task.node->name);
     }
+    const AutocastGuard no_autocast{std::nullopt};
     const NoGradGuard no_grad;
     for (const uint32_t index : order_) {
       const Task& task = tasks_[index];

@@ -83,6 +83,7 @@ void Recomputation::run_again() {
   }
 
   const GradModeGuard grad_mode{true};
+  const AutocastGuard autocast{autocast_};
   const RandomStream::Replay replay{random_};
   saved_again_.clear();
   run(inputs);

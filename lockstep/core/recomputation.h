@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lockstep/core/autocast.h"
 #include "lockstep/core/graph.h"
 #include "lockstep/core/random_stream.h"
 
@@ -51,6 +52,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   std::vector<bool> inputs_require_grad_;
   RandomStream random_;
   std::vector<Watched> watched_;
+  std::optional<DType> autocast_ = get_autocast_dtype();
   std::vector<Shape> saved_sizes_;
   std::vector<Saved> saved_again_;
   bool first_run_ = true;

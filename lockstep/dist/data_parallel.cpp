@@ -2,6 +2,7 @@
 #include <exception>
 #include <thread>
 
+#include "lockstep/core/autocast.h"
 #include "lockstep/core/op_support.h"
 #include "lockstep/core/ops/join.h"
 #include "lockstep/core/random_stream.h"
@@ -95,12 +96,14 @@ Tensor run_replicas(nn::ModuleRef original, nn::ModuleRef first_replica,
   std::vector<ReplicaRun> runs = scatter_inputs(inputs, devices, options.dim);
   const nn::NamedTensors buffers = nn::buffers(first_replica);
   const bool grad_enabled = is_grad_enabled();
+  const std::optional<DType> autocast_dtype = get_autocast_dtype();
   const RandomStream random = RandomStream::current();
   const int threads_each = std::max(1, get_num_threads() / static_cast<int>(runs.size()));
   const auto run_one = [&](size_t i) {
     try {
       set_num_threads(threads_each);
       const GradModeGuard grad_mode{grad_enabled};
+      const AutocastGuard autocast{autocast_dtype};
       const RandomStream::Replay replay{random, runs[i].first_sample};
       // A checkpointed segment calls its replica again during backward, after the caller has dropped it.
       const autograd::Recomputation::KeepAlive keep_alive{replicas};

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <set>
 
+#include "lockstep/core/autocast_rules.h"
 #include "lockstep/core/op_support.h"
 #include "lockstep/core/tensor_impl.h"
 #include "lockstep/nn/slot_identity.h"
@@ -100,7 +101,7 @@ void check_rnn_operand(const char* op, const std::string& name, const Tensor& op
   LOCKSTEP_CHECK(operand.sizes() == sizes, "{}: {} has sizes {}, but must have {}.", op, name,
                  operand.sizes(), sizes);
   LOCKSTEP_CHECK(
-      operand.dtype() == x.dtype() && operand.device() == x.device(),
+      autocast_narrowed(operand.dtype()) == autocast_narrowed(x.dtype()) && operand.device() == x.device(),
       "{}: {} is {} on {}, but the input is {} on {}. Move a tensor with to(), or the module with nn::to.",
       op, name, operand.dtype(), operand.device(), x.dtype(), x.device());
 }

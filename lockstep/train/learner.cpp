@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "lockstep/core/autocast.h"
 #include "lockstep/core/ops/comparison.h"
 #include "lockstep/core/ops/join.h"
 #include "lockstep/core/random.h"
@@ -67,8 +68,12 @@ Learner::StepResult Learner::step(int64_t step, const TokenBatch& batch, bool co
     if (count > 0) {
       const kernels::TraceSpan span{"step", "forward"};
       const RandomScope scope{static_cast<uint64_t>(settings_.flags.seed), step, pieces_[i].begin};
+      const AutocastGuard autocast{settings_.flags.precision == "bf16" ? std::optional{DType::BFloat16}
+                                                                       : std::nullopt};
       if (!continues) states_[i] = model_->zero_state(count);
       loss = model_->loss(inputs.narrow(0, first, count), targets.narrow(0, first, count), states_[i]);
+      // Checkpoints then have one dtype, whatever the precision.
+      for (Tensor& part : states_[i]) part = part.to(DType::Float32);
     }
     const kernels::TraceSpan span{"step", "backward"};
     if (i + 1 < pieces_.size()) {

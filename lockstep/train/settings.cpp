@@ -50,7 +50,6 @@ void check_flag_values(const TrainConfig& c) {
   check_flag_amount("--weight-decay", c.weight_decay.value_or(0));
   check_flag_amount("--clip", c.clip);
 
-  if (c.precision == "bf16") fail<InputError>("--precision bf16 is not supported yet. Use fp32.");
   if (c.shards > 0 && c.compress != "none") {
     fail<InputError>("--shards promises the same bits on any ranks, which --compress would break. Drop one.");
   }

@@ -1,5 +1,6 @@
 #include "lockstep/core/ops/activation.h"
 
+#include "lockstep/core/autocast_rules.h"
 #include "lockstep/core/ops/axes.h"
 #include "lockstep/core/ops/element_map.h"
 #include "lockstep/kernels/keys/reduction.h"
@@ -26,8 +27,9 @@ Tensor activate_reals(const char* name, const Tensor& x, double alpha = 1, doubl
   return activate<kGradient>({name, kOp, x.dtype(), alpha, beta}, x, KeepForGrad::Input);
 }
 
-Tensor softmax_along(const char* op, const Tensor& x, int64_t dim, bool log) {
-  check_real_input(op, x);
+Tensor softmax_along(const char* op, const Tensor& input, int64_t dim, bool log) {
+  check_real_input(op, input);
+  const Tensor x = input.to(autocast_widened(input.dtype()));
   dim = wrap_dim(op, dim, x.dim());
   Tensor out = empty_like(x);
   kernels::launch(x.device(), kernels::Softmax{rows_along(x, dim), rows_along(out, dim), log});

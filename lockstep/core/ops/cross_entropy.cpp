@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 
+#include "lockstep/core/autocast_rules.h"
 #include "lockstep/core/ops/arithmetic.h"
 #include "lockstep/core/ops/layer_support.h"
 #include "lockstep/core/ops/linear_check.h"
@@ -58,7 +59,7 @@ Tensor flat_classes(const Tensor& target) { return packed_as(target, DType::Int6
 Tensor shaped_loss(const Tensor& loss, const Tensor& target, const CrossEntropyOptions& options,
                    DType dtype) {
   return (options.reduction == Reduction::None && target.dim() != 1 ? loss.view(target.sizes()) : loss)
-      .to(dtype);
+      .to(autocast_widened(dtype));
 }
 
 /// `logits` is [rows, classes], and float32 or float64.
@@ -198,8 +199,10 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
 
   const DType dtype = working_dtype(op, x);
   const Tensor rows = x.reshape({target.numel(), in});
+  // The fused kernel has no 16-bit form.
+  const bool narrows = autocast_narrowed(dtype) != dtype;
   const Tensor loss =
-      head_is_worth_fusing(target.numel(), in, classes)
+      !narrows && head_is_worth_fusing(target.numel(), in, classes)
           ? fused_head({packed_as(rows, dtype), packed_as(weight, dtype), packed_as(bias, dtype)},
                        flat_classes(target), options)
           : cross_entropy_of_rows(linear(rows, weight, bias).to(dtype), flat_classes(target), options);

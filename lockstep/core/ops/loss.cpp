@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lockstep/core/autocast_rules.h"
 #include "lockstep/core/ops/activation.h"
 #include "lockstep/core/ops/arithmetic.h"
 #include "lockstep/core/ops/layer_support.h"
@@ -10,7 +11,8 @@
 namespace lockstep {
 namespace {
 
-Tensor combine_losses(const Tensor& losses, Reduction reduction, DType dtype) {
+Tensor combine_losses(const Tensor& losses, Reduction reduction, DType given) {
+  const DType dtype = autocast_widened(given);
   if (reduction == Reduction::None) return losses.to(dtype);
   return (reduction == Reduction::Sum ? losses.sum() : losses.mean()).to(dtype);
 }
@@ -122,7 +124,8 @@ Tensor nll_loss(const Tensor& log_probs, const Tensor& target, const NllLossOpti
              backward.set(0, grad_input);
            });
   }
-  if (options.reduction == Reduction::Mean) return (losses.sum() / weights.sum()).to(log_probs.dtype());
+  if (options.reduction == Reduction::Mean)
+    return (losses.sum() / weights.sum()).to(autocast_widened(log_probs.dtype()));
   return combine_losses(losses, options.reduction, log_probs.dtype());
 }
 

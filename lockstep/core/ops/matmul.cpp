@@ -1,5 +1,6 @@
 #include "lockstep/core/ops/matmul.h"
 
+#include "lockstep/core/autocast_rules.h"
 #include "lockstep/core/op_support.h"
 #include "lockstep/core/ops/linear_check.h"
 #include "lockstep/kernels/keys/matmul.h"
@@ -8,7 +9,7 @@ namespace lockstep {
 namespace {
 
 void check_factors(const char* op, const Tensor& a, const Tensor& b) {
-  LOCKSTEP_CHECK(a.dtype() == b.dtype() && is_floating(a.dtype()),
+  LOCKSTEP_CHECK(autocast_narrowed(a.dtype()) == autocast_narrowed(b.dtype()) && is_floating(a.dtype()),
                  "{}: the operands are {} and {}, but must have one floating dtype. Convert with to().", op,
                  a.dtype(), b.dtype());
   common_device(op, {a, b});
@@ -148,7 +149,8 @@ Tensor batched_product(const char* op, const Tensor& a, const Tensor& b) {
   return out;
 }
 
-Tensor any_product(const char* op, const Tensor& a, const Tensor& b) {
+Tensor any_product(const char* op, const Tensor& left, const Tensor& right) {
+  const Tensor a = autocast_narrowed(left), b = autocast_narrowed(right);
   if (b.dim() == 1) return rows_times_matrix(op, a, b.unsqueeze(0), true, {}).squeeze(-1);
   if (b.dim() == 2) return rows_times_matrix(op, a, b, false, {});
   return a.dim() == 1 ? batched_product(op, a.unsqueeze(0), b).squeeze(-2) : batched_product(op, a, b);
@@ -185,7 +187,8 @@ Tensor dot(const Tensor& a, const Tensor& b) {
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   check_linear_operands("linear", x, weight, bias);
-  return rows_times_matrix("linear", x, weight, true, bias);
+  return rows_times_matrix("linear", autocast_narrowed(x), autocast_narrowed(weight), true,
+                           autocast_narrowed(bias));
 }
 
 void check_linear_operands(const char* op, const Tensor& x, const Tensor& weight, const Tensor& bias) {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "lockstep/core/autocast_rules.h"
 #include "lockstep/core/op_support.h"
 #include "lockstep/core/tensor_impl.h"
 #include "lockstep/kernels/keys/rnn_lookup.h"
@@ -38,7 +39,9 @@ class RnnLaunch {
       : call_(std::move(call)),
         layout_(call_.x.device().backend().rnn_layout(call_.spec)),
         places_(rnn_weight_places(call_.spec, layout_)),
-        block_(find_flat_block(places_, layout_.size, call_.weights)) {
+        block_(call_.weights[0].dtype() == call_.spec.dtype
+                   ? find_flat_block(places_, layout_.size, call_.weights)
+                   : Tensor{}) {
     call_.x = dense_sequence(call_.x);
     call_.h0 = dense_state(call_.h0);
     call_.c0 = dense_state(call_.c0);
@@ -224,7 +227,10 @@ std::shared_mutex& rnn_weight_mutex() {
   return mutex;
 }
 
-RnnLayerResult rnn_layer(const RnnLayerCall& call) {
+RnnLayerResult rnn_layer(RnnLayerCall call) {
+  // Under autocast, packing the weights is what converts them.
+  call.spec.dtype = autocast_narrowed(call.spec.dtype);
+  for (Tensor* operand : {&call.x, &call.h0, &call.c0}) *operand = autocast_narrowed(*operand);
   const bool records = needs_grad(call.x, call.h0, call.c0) || any_needs_grad(call.weights);
   std::optional<NoGradGuard> no_grad{std::in_place};
   const RnnLaunch launch{call};

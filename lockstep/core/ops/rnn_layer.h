@@ -47,6 +47,6 @@ struct RnnLayerResult {
 };
 
 /// The caller shares rnn_weight_mutex(). Weights that are not flat are packed into a temporary.
-RnnLayerResult rnn_layer(const RnnLayerCall& call);
+RnnLayerResult rnn_layer(RnnLayerCall call);
 
 }  // namespace lockstep
