@@ -5,6 +5,7 @@
 #include <map>
 
 #include "lockstep/core/op_support.h"
+#include "lockstep/core/ops/join.h"
 #include "lockstep/dist/staging.h"
 
 namespace lockstep::dist {
@@ -110,6 +111,20 @@ void Bucket::supply(AllReduce& reduction, double divisor) {
   if (!result_.defined()) result_ = empty({numel_}, {.dtype = reduced_as(dtype_)});
   reduction.numel = numel_;
   reduction.out = host_bytes(result_);
+}
+
+Tensor Bucket::collect_on(Device device, DType dtype, const nn::WeightSet& weights, double factor) {
+  const TensorOptions exact{reduced_as(dtype_), device};
+  std::vector<Tensor> parts;
+  parts.reserve(members_.size());
+  for (const size_t index : members_) {
+    const Tensor grad = std::exchange(weights[index].cell->grad, {});
+    const int64_t numel = weights[index].parameter.numel();
+    parts.push_back(grad.defined()
+                        ? grad.detach().to(device).to(reduced_as(dtype_)).contiguous().view({numel})
+                        : zeros({numel}, exact));
+  }
+  return result_ = (parts.size() == 1 ? parts[0] : cat(parts)).mul_(factor).to(dtype);
 }
 
 void Bucket::deliver(const nn::WeightSet& weights, const double* used) {

@@ -23,6 +23,9 @@ class Bucket {
   /// Completes `reduction` with this rank's partial sums, their coefficients divided by `divisor`, and with
   /// memory for the result. It launches no kernel.
   void supply(AllReduce& reduction, double divisor);
+  /// In place of collect() and supply(): takes the gradients as one tensor of `dtype` on `device`, already
+  /// multiplied by `factor`, which is to be summed in place.
+  Tensor collect_on(Device device, DType dtype, const nn::WeightSet& weights, double factor);
   /// Gives each member for which `used[weight]` is not 0 its part of the result.
   void deliver(const nn::WeightSet& weights, const double* used);
   void clear();

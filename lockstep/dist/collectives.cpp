@@ -4,6 +4,7 @@
 #include "lockstep/core/op_support.h"
 #include "lockstep/dist/communicator.h"
 #include "lockstep/dist/exchange.h"
+#include "lockstep/dist/linked_collectives.h"
 #include "lockstep/dist/staging.h"
 #include "lockstep/kernels/check.h"
 
@@ -142,6 +143,8 @@ Work Group::all_reduce_async(const Tensor& tensor, ReduceOp op) const {
   auto operation = std::make_shared<Operation>("all_reduce", describe_reduction("all_reduce", tensor, op));
   check_no_gradient_is_lost(operation->name, tensor);
   if (size() == 1) return {};
+  if (const auto linked = LinkedCollectives::of(*this, *operation, tensor, op))
+    return linked->all_reduce(tensor);
   std::byte* data = stage_output(*operation, tensor, reduced_as(tensor.dtype()), Access::Update);
   const Combination how = combination_for(op, tensor.dtype(), size());
   all_reduce_next(*communicator_, *operation,
@@ -155,6 +158,8 @@ Work Group::reduce_async(const Tensor& tensor, int root, ReduceOp op) const {
       "reduce", text("{}, root {}", describe_reduction("reduce", tensor, op), root));
   check_no_gradient_is_lost(operation->name, tensor);
   if (size() == 1) return {};
+  if (const auto linked = LinkedCollectives::of(*this, *operation, tensor, op))
+    return linked->reduce(tensor, root);
   const DType dtype = reduced_as(tensor.dtype());
   std::byte* out = rank() == root ? stage_output(*operation, tensor, dtype, Access::Update) : nullptr;
   const std::byte* in = rank() == root ? out : stage_input(*operation, tensor, dtype);
@@ -168,6 +173,8 @@ Work Group::reduce_scatter_async(const Tensor& output, const Tensor& input, Redu
   const char* name = "reduce_scatter";
   auto operation = std::make_shared<Operation>(name, describe_reduction(name, output, op));
   check_one_part_per_rank(name, input, output, size());
+  if (const auto linked = LinkedCollectives::of(*this, *operation, input, op))
+    return linked->reduce_scatter(output, input);
   const DType dtype = reduced_as(input.dtype());
   const std::byte* in = stage_input(*operation, input, dtype, output);
   std::byte* out = stage_output(*operation, output, dtype, Access::Write);
@@ -182,6 +189,8 @@ Work Group::broadcast_async(const Tensor& tensor, int root) const {
       "broadcast", text("{}, root {}", describe_operand("broadcast", tensor), root));
   check_no_gradient_is_lost(operation->name, tensor);
   if (size() == 1) return {};
+  if (const auto linked = LinkedCollectives::of(*this, *operation, tensor))
+    return linked->broadcast(tensor, root);
   std::byte* data = rank() == root ? operation->hold(on_host(tensor, tensor.dtype()))
                                    : stage_output(*operation, tensor, tensor.dtype(), Access::Write);
   Communicator& communicator = *communicator_;
@@ -198,6 +207,8 @@ Work Group::broadcast_async(const Tensor& tensor, int root) const {
 Work Group::all_gather_async(const Tensor& output, const Tensor& input) const {
   auto operation = std::make_shared<Operation>("all_gather", describe_operand("all_gather", input));
   check_one_part_per_rank("all_gather", output, input, size());
+  if (const auto linked = LinkedCollectives::of(*this, *operation, input))
+    return linked->all_gather(output, input);
   const int64_t each = bytes_in(input);
   const std::byte* in = stage_input(*operation, input, input.dtype());
   std::byte* out = stage_output(*operation, output, output.dtype(), Access::Write);

@@ -205,6 +205,7 @@ bool Communicator::advance() noexcept {
 }
 
 void Communicator::close() {
+  device_links.clear();
   MPI_Comm_free(&comm_);
   rings_.reset();
   if (roll_call_.use_count() == 1) roll_call_->close();

@@ -9,6 +9,8 @@
 
 namespace lockstep::dist {
 
+class DeviceLink;
+
 /// What a group and its subgroups share. Tests change the last three to reach the paths of a large cluster.
 struct Settings {
   double timeout = 600;
@@ -74,6 +76,9 @@ class Communicator {
   /// Whether every rank has left, and nothing is in flight.
   bool is_deserted() const { return farewell_ && farewell_->done && queues_.empty(); }
   void close();
+
+  /// By back end; null for one whose tensors go through the host. See DeviceLink::of().
+  std::map<const kernels::Backend*, std::shared_ptr<DeviceLink>> device_links;
 
  private:
   using QueueKey = std::tuple<int, int, bool>;  // peer, tag, sending

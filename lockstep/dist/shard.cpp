@@ -1,6 +1,8 @@
 #include "lockstep/dist/shard.h"
 
+#include "lockstep/core/factories.h"
 #include "lockstep/dist/communicator.h"
+#include "lockstep/dist/device_link.h"
 #include "lockstep/dist/exchange.h"
 #include "lockstep/dist/staging.h"
 #include "lockstep/kernels/check.h"
@@ -20,12 +22,22 @@ class GroupSharding final : public optim::Sharding {
 
   void complete(const std::vector<Tensor>& tensors) const override {
     std::string layout;
-    for (const Tensor& tensor : tensors) layout += text("{} {};", tensor.dtype(), tensor.numel());
+    std::vector<DeviceLink*> links;
+    links.reserve(tensors.size());
+    for (const Tensor& tensor : tensors) {
+      links.push_back(DeviceLink::of(group_, tensor.device()));
+      layout += text("{} {} {};", tensor.dtype(), tensor.numel(), links.back() != nullptr);
+    }
     const auto operation = std::make_shared<Operation>(
         "sharded optimizer",
         text("{} tensors, layout {:x}", tensors.size(), std::hash<std::string>{}(layout)));
     Communicator& communicator = Communicator::of(group_);
-    for (const Tensor& tensor : tensors) {
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const Tensor& tensor = tensors[i];
+      if (links[i] != nullptr) {
+        complete_on_device(*operation, *links[i], tensor.detach());
+        continue;
+      }
       std::vector<int64_t> bounds{0};
       for (int rank = 0; rank < group_.size(); ++rank) {
         bounds.push_back(part_of(tensor.numel(), group_.size(), rank).end * size_of(tensor.dtype()));
@@ -37,6 +49,30 @@ class GroupSharding final : public optim::Sharding {
   }
 
  private:
+  // A device gathers only equal parts. So unequal ones are padded, and a copy closes the gaps.
+  void complete_on_device(Operation& operation, DeviceLink& link, const Tensor& tensor) const {
+    const int64_t numel = tensor.numel(), ranks = group_.size(), least = numel / ranks,
+                  longer = numel % ranks;
+    const int64_t most = least + (longer > 0 ? 1 : 0);
+    const auto gather_in = [&](void* out) {
+      const std::byte* in = static_cast<std::byte*>(out) + group_.rank() * most * size_of(tensor.dtype());
+      operation.then(link.run({kernels::DeviceCollective::Kind::AllGather, tensor.dtype(), most, in, out}));
+    };
+    if (longer == 0) return gather_in(link.stage_output(operation, tensor, tensor.dtype(), Access::Update));
+
+    const Tensor flat = tensor.view({numel}), parts = zeros({ranks, most}, {tensor.dtype(), link.device()});
+    const dist::Range mine = part_of(numel, ranks, group_.rank());
+    parts[group_.rank()].narrow(0, 0, mine.size()).copy_(flat.narrow(0, mine.begin, mine.size()));
+    gather_in(operation.hold(parts));
+    operation.finish = [=, earlier = std::move(operation.finish)] {
+      if (earlier) earlier();
+      flat.narrow(0, 0, longer * most).view({longer, most}).copy_(parts.narrow(0, 0, longer));
+      flat.slice(0, longer * most, numel)
+          .view({ranks - longer, least})
+          .copy_(parts.slice(0, longer, ranks).narrow(1, 0, least));
+    };
+  }
+
   Group group_;
 };
 

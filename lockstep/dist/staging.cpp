@@ -9,8 +9,10 @@ bool is_usable_in_place(const Tensor& tensor, DType dtype) {
   return tensor.device().is_cpu() && tensor.dtype() == dtype && tensor.is_contiguous();
 }
 
-bool host_memory_overlaps(const Tensor& a, const Tensor& b) {
-  if (!a.device().is_cpu() || !b.device().is_cpu()) return false;
+}  // namespace
+
+bool memory_overlaps(const Tensor& a, const Tensor& b) {
+  if (a.device() != b.device()) return false;
   const auto addresses = [](const Tensor& tensor) {
     const auto first = reinterpret_cast<uintptr_t>(array_of(tensor).data);
     return std::pair{first, first + extent(tensor.sizes(), tensor.strides()) * size_of(tensor.dtype())};
@@ -19,8 +21,6 @@ bool host_memory_overlaps(const Tensor& a, const Tensor& b) {
   const auto [b_first, b_end] = addresses(b);
   return a_first < b_end && b_first < a_end;
 }
-
-}  // namespace
 
 DType reduced_as(DType dtype) { return is_floating(dtype) && size_of(dtype) == 2 ? DType::Float32 : dtype; }
 
@@ -47,7 +47,7 @@ std::byte* stage_output(Operation& operation, const Tensor& tensor, DType dtype,
 
 const std::byte* stage_input(Operation& operation, const Tensor& tensor, DType dtype, const Tensor& output) {
   const Tensor staged = on_host(tensor, dtype);
-  return operation.hold(output.defined() && host_memory_overlaps(staged, output) ? staged.clone() : staged);
+  return operation.hold(output.defined() && memory_overlaps(staged, output) ? staged.clone() : staged);
 }
 
 }  // namespace lockstep::dist

@@ -14,6 +14,8 @@ DType reduced_as(DType dtype);
 /// The values of `tensor` as a contiguous host tensor of `dtype` with no history: an alias if possible.
 Tensor on_host(const Tensor& tensor, DType dtype);
 
+bool memory_overlaps(const Tensor& a, const Tensor& b);
+
 enum class Access : uint8_t { Write, Update };
 
 /// Memory of `dtype` that `operation` may write to, and that is in `tensor` when it has concluded. For

@@ -1,5 +1,6 @@
 #include "lockstep/dist/step_reduction.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "lockstep/dist/communicator.h"
@@ -45,11 +46,15 @@ bool StepReduction::follow_model() {
   return true;
 }
 
-void StepReduction::collect(Bucket& bucket, int64_t shard, double coefficient) {
+void StepReduction::collect_sparse(const Bucket& bucket, double coefficient) {
   for (const size_t index : bucket.members()) {
     sparse_[index].collect(weights_[index], coefficient);
     if (weights_[index].cell->grad.defined()) has_dense_[index] = 1;
   }
+}
+
+void StepReduction::collect(Bucket& bucket, int64_t shard, double coefficient) {
+  collect_sparse(bucket, coefficient);
   bucket.collect(weights_, coefficient, options_.shards > 0 ? tree_.local_merges[shard] : 0);
 }
 
@@ -78,6 +83,11 @@ void StepReduction::begin(const std::vector<double>& weights, int64_t last_shard
   last_shard_ = last_shard;
   coefficient_ = coefficient;
   for (const Bucket& bucket : buckets_) unready_.push_back(bucket.members().size());
+  for (const Bucket& bucket : buckets_) {
+    // A device's own sum has no fixed order, which shards promise.
+    const Device device = weights_[bucket.members()[0]].parameter.device();
+    links_.push_back(options_.shards > 0 ? nullptr : DeviceLink::of(group_, device));
+  }
   shard_weights_ = weights;
   sum_over_ranks(layout_, shard_weights_);
 }
@@ -95,10 +105,12 @@ void StepReduction::mark_ready(size_t weight) {
 }
 
 void StepReduction::launch_next_bucket() {
+  DeviceLink* link = links_[launched_];
   Bucket& bucket = buckets_[launched_++];
+  const std::string which = text("bucket {} of {}", launched_, buckets_.size());
+  if (link != nullptr) return launch_on_device(bucket, *link, which);
   collect(bucket, last_shard_, coefficient_);
-  auto operation =
-      std::make_shared<Operation>(kStepName, text("bucket {} of {}", launched_, buckets_.size()));
+  auto operation = std::make_shared<Operation>(kStepName, which);
   operation->flag = bucket.has_gradients();
   operation->then([this, &bucket, &started = *operation] {
     if (!started.flag) return nullptr;
@@ -116,6 +128,25 @@ void StepReduction::launch_next_bucket() {
     return nullptr;
   });
   start(std::move(operation));
+}
+
+void StepReduction::launch_on_device(Bucket& bucket, DeviceLink& link, const std::string& which) {
+  // No stage may launch a kernel, so the scaling comes first, and it needs the total weight.
+  in_flight_.front().wait();
+  const double total = total_weight();
+  collect_sparse(bucket, coefficient_);
+  const std::shared_ptr<Operation> operation = link.operation(kStepName, which);
+  operation->flag =
+      std::ranges::any_of(bucket.members(), [&](size_t index) { return has_dense_[index] != 0; });
+  const bool compresses = options_.compress_bf16 && bucket.dtype() == DType::Float32;
+  const DType dtype = compresses ? DType::BFloat16 : reduced_as(bucket.dtype());
+  void* data = operation->hold(
+      bucket.collect_on(link.device(), dtype, weights_, total > 0 ? coefficient_ / total : 0));
+  operation->then([&started = *operation, sum = link.run({kernels::DeviceCollective::Kind::AllReduce, dtype,
+                                                          bucket.numel(), data, data})] {
+    return started.flag ? sum() : nullptr;
+  });
+  start(operation);
 }
 
 double StepReduction::finish(std::vector<double>& totals) {
@@ -149,6 +180,7 @@ void StepReduction::reset() noexcept {
   latest_.reset();
   for (Bucket& bucket : buckets_) bucket.clear();
   unready_.clear();
+  links_.clear();
   launched_ = 0;
   sparse_.assign(weights_.size(), {});
   has_dense_.assign(weights_.size(), 0);

@@ -2,6 +2,7 @@
 
 #include "lockstep/dist/bucket.h"
 #include "lockstep/dist/ddp.h"
+#include "lockstep/dist/device_link.h"
 #include "lockstep/dist/shard_tree.h"
 
 namespace lockstep::dist {
@@ -28,8 +29,10 @@ class StepReduction {
   void reset() noexcept;
 
  private:
+  void collect_sparse(const Bucket& bucket, double coefficient);
   void collect(Bucket& bucket, int64_t shard, double coefficient);
   void launch_next_bucket();
+  void launch_on_device(Bucket& bucket, DeviceLink& link, const std::string& which);
   void sum_over_ranks(const std::string& what, std::vector<double>& values);
   void start(std::shared_ptr<Operation> operation);
   double total_weight() const;
@@ -50,6 +53,7 @@ class StepReduction {
   double coefficient_ = 0;
   std::vector<size_t> unready_;  ///< For each bucket, how many of its members.
   size_t launched_ = 0;
+  std::vector<DeviceLink*> links_;  ///< For each bucket; null if it goes through the host.
   std::vector<SparseGradients> sparse_;
   std::vector<double> has_dense_, shard_weights_, summary_;
   std::shared_ptr<Operation> latest_;
