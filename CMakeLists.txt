@@ -23,6 +23,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 add_subdirectory(lockstep)
+include(cmake/Cuda.cmake)
 include(cmake/Install.cmake)
 if(LOCKSTEP_TESTS)
   enable_testing()

@@ -7,7 +7,9 @@ target_compile_features(lockstep PUBLIC cxx_std_20)
 target_include_directories(lockstep PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_options(lockstep PRIVATE -fno-semantic-interposition -fno-math-errno)
-target_link_libraries(lockstep PRIVATE
+set_source_files_properties(kernels/cuda_loader.cpp PROPERTIES
+  COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(lockstep PRIVATE ${CMAKE_DL_LIBS}
   MPI::MPI_CXX OpenMP::OpenMP_CXX Threads::Threads fmt::fmt Boost::iostreams Boost::json
   lockstep_deps::dnnl lockstep_deps::hwy lockstep_deps::utf8proc lockstep_deps::xxhash
   $<$<BOOL:${LOCKSTEP_iconv_LIBRARY}>:${LOCKSTEP_iconv_LIBRARY}>)

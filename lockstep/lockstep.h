@@ -1,6 +1,7 @@
 // The whole public API, apart from the opt-in headers dist/mpi.h and kernels/backend.h.
 #pragma once
 
+#include "lockstep/core/autocast.h"
 #include "lockstep/core/autograd.h"
 #include "lockstep/core/factories.h"
 #include "lockstep/core/grad_mode.h"
@@ -31,6 +32,7 @@
 #include "lockstep/dist/replicate.h"
 #include "lockstep/dist/shard.h"
 #include "lockstep/dist/sync_batch_norm.h"
+#include "lockstep/kernels/tf32.h"
 #include "lockstep/kernels/threads.h"
 #include "lockstep/nn/activation.h"
 #include "lockstep/nn/attention.h"

@@ -7,7 +7,9 @@
 #include <ostream>
 
 #include "lockstep/kernels/check.h"
+#include "lockstep/kernels/cuda_loader.h"
 #include "lockstep/kernels/registry.h"
+#include "lockstep/kernels/trace.h"
 
 namespace lockstep {
 namespace {
@@ -30,8 +32,9 @@ kernels::Backend& find_backend(std::string_view name) {
   const std::lock_guard lock{registry.mutex};
   if (const auto found = registry.backends.find(name); found != registry.backends.end())
     return *found->second;
-  std::string known = "cpu";
-  for (const auto& entry : registry.backends) known += ", " + entry.first;
+  if (name == "cuda") return *registry.backends.emplace(name, kernels::load_cuda_backend()).first->second;
+  std::string known = "cpu, cuda";
+  for (const auto& entry : registry.backends) known += entry.first == "cuda" ? "" : ", " + entry.first;
   fail<InputError>("Device: there is no back end named \"{}\". This program has: {}.", name, known);
 }
 
@@ -68,10 +71,18 @@ std::string to_string(const Device& device) {
 
 std::ostream& operator<<(std::ostream& out, const Device& device) { return out << to_string(device); }
 
-int device_count(std::string_view backend) { return find_backend(backend).device_count(); }
+int device_count(std::string_view backend) {
+  try {
+    return find_backend(backend).device_count();
+  } catch (const InputError&) {
+    if (backend != "cuda") throw;
+    return 0;  // Device{"cuda"} says why.
+  }
+}
 
 void synchronize(Device device) {
   if (device.is_cpu()) return;
+  const kernels::TraceSpan span{"device", "synchronize"};
   device.backend().synchronize({device.index()});
   BackendRegistry& registry = backend_registry();
   const std::lock_guard lock{registry.mutex};

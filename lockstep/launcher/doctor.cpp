@@ -55,7 +55,7 @@ std::vector<HostFact> host_facts(const dist::Group& world, int cores) {
       {"ranks", text("{}", world.local_size())},
       {"threads", text("{} per rank", get_num_threads()), "Every step will wait for the slowest rank."},
       {"memory", text("{:.1f} GiB", memory / (1 << 30))},
-      {"devices", text("cpu, {} sim; this build has no CUDA", device_count("sim"))},
+      {"devices", text("cpu, {} cuda, {} sim", device_count("cuda"), device_count("sim"))},
   };
 }
 

@@ -11,22 +11,11 @@
 #include "lockstep/train/stop.h"
 
 namespace lockstep::launcher {
-namespace {
-
-void refuse_cuda(const std::string& device) {
-  if (split(device, ':').front() == "cuda") {
-    fail<InputError>("--device {}: this build has no CUDA back end. Use cpu or sim.", device);
-  }
-}
-
-}  // namespace
 
 int train_command(const Words& arguments) {
   TrainArguments parsed = parse_train_arguments(arguments);
   train::TrainConfig& config = parsed.config;
-  refuse_cuda(config.device);
-  if (config.precision == "bf16")
-    fail<InputError>("--precision bf16: this build has no bf16 training. Use fp32.");
+
   train::check_train_config(config);
 
   if (!parsed.launch_words.empty() && !is_rank()) {
@@ -58,12 +47,11 @@ int eval_command(const Words& arguments) {
   train::EvalConfig config;
   flags.add("data", "PATH", config.data, "a file or folder of text, possibly gzipped");
   flags.add("encoding", "NAME", config.encoding, "of text that has no byte-order mark");
-  flags.add("device", "KIND", config.device, "cpu or sim");
+  flags.add("device", "KIND", config.device, "cpu, cuda or sim");
   flags.add("batch-size", "N", config.batch_size, "changes the speed and the memory, not what is scored");
   LaunchOptions launch;
   add_launch_flags(flags, launch);
   config.run = flags.parse(arguments, {"the run's folder"}).front();
-  refuse_cuda(config.device);
   if (config.data.empty()) fail<InputError>("eval: --data is missing. Name the text to score.");
 
   if (!flags.given_in(kLaunchSection).empty() && !is_rank()) {
@@ -90,9 +78,8 @@ int generate_command(const Words& arguments) {
   flags.add("temperature", "T", config.temperature, "0 always takes the likeliest token");
   flags.add("top-k", "K", config.top_k, "draw only from the K likeliest tokens; 0 draws from all");
   flags.add("seed", "N", config.seed, "the same seed gives the same text");
-  flags.add("device", "KIND", config.device, "cpu or sim");
+  flags.add("device", "KIND", config.device, "cpu, cuda or sim");
   config.run = flags.parse(arguments, {"the run's folder"}).front();
-  refuse_cuda(config.device);
   train::run_generation(config, std::cout);
   return kFinished;
 }

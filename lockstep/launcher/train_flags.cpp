@@ -44,8 +44,8 @@ void add_step_flags(Flags& flags, train::TrainConfig& config) {
   flags.add("warmup", "STEPS", config.warmup, "steps over which the rate rises to --lr");
 
   flags.section("Devices and ranks");
-  flags.add("device", "KIND", config.device, "cpu, or sim for simulated devices");
-  flags.add("precision", "KIND", config.precision, "of the arithmetic");
+  flags.add("device", "KIND", config.device, "cpu, cuda, or sim for simulated devices");
+  flags.add("precision", "KIND", config.precision, "fp32, or bf16 products with fp32 weights");
   flags.add("shards", "K", config.shards,
             "cut each batch into K fixed pieces: the same bits on 1 to K ranks");
   flags.add_switch("shard-optimizer", config.shard_optimizer, "each rank keeps only its share of its state");

@@ -1,0 +1,74 @@
+# The CUDA plug-in. The library opens it at run time, so no other target depends on it.
+find_package(CUDAToolkit 13 QUIET)
+set(cuda_missing "")
+if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE OR NOT TARGET CUDA::cublas)
+  list(APPEND cuda_missing "the CUDA 13 toolkit")
+endif()
+foreach(name cudnn nccl)
+  find_path(LOCKSTEP_${name}_INCLUDE_DIR ${name}.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_library(LOCKSTEP_${name}_LIBRARY ${name} HINTS ${CUDAToolkit_LIBRARY_DIR})
+  if(NOT LOCKSTEP_${name}_INCLUDE_DIR OR NOT LOCKSTEP_${name}_LIBRARY)
+    list(APPEND cuda_missing ${name})
+  endif()
+endforeach()
+list(JOIN cuda_missing ", " cuda_missing)
+
+if(cuda_missing)
+  set(cuda_by_default OFF)
+else()
+  set(cuda_by_default ON)
+endif()
+option(LOCKSTEP_CUDA "Build the CUDA plug-in" ${cuda_by_default})
+set(LOCKSTEP_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPUs to compile for; one without -real adds PTX")
+
+if(NOT LOCKSTEP_CUDA)
+  if(cuda_missing)
+    message(STATUS "Lockstep: no CUDA plug-in, since these were not found: ${cuda_missing}")
+  endif()
+  return()
+elseif(cuda_missing)
+  message(FATAL_ERROR "LOCKSTEP_CUDA is on, but these were not found: ${cuda_missing}")
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+if(NOT CMAKE_CUDA_HOST_COMPILER)
+  set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+endif()
+set(CMAKE_CUDA_ARCHITECTURES ${LOCKSTEP_CUDA_ARCHITECTURES})
+set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+enable_language(CUDA)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+lockstep_find_library(cudnn cudnn.h)
+lockstep_find_library(nccl nccl.h)
+set(cuda_folder lockstep/kernels/cuda)
+
+# Everything but the kernels and the entry point. The tests also link these objects to a mock GPU.
+add_library(lockstep_cuda_host OBJECT)
+lockstep_configure(lockstep_cuda_host)
+lockstep_add_folders(lockstep_cuda_host ${cuda_folder})
+target_include_directories(lockstep_cuda_host SYSTEM PUBLIC
+  ${CUDAToolkit_INCLUDE_DIRS} ${LOCKSTEP_cudnn_INCLUDE_DIR} ${LOCKSTEP_nccl_INCLUDE_DIR})
+target_link_libraries(lockstep_cuda_host PUBLIC lockstep fmt::fmt)
+
+# CMake 3.25 cannot ask nvcc for C++20, so these objects get a plain flag, and link to no target.
+file(GLOB device_sources CONFIGURE_DEPENDS ${cuda_folder}/device/*.cu)
+add_library(lockstep_cuda_device OBJECT ${device_sources})
+set_property(TARGET lockstep_cuda_device PROPERTY CXX_STANDARD)
+target_include_directories(lockstep_cuda_device PRIVATE ${PROJECT_SOURCE_DIR})
+target_include_directories(lockstep_cuda_device SYSTEM PRIVATE
+  $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
+target_compile_options(lockstep_cuda_device PRIVATE
+  -std=c++20 --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers
+  "$<$<BOOL:${LOCKSTEP_WERROR}>:-Werror=all-warnings;-Xcompiler=-Werror>")
+set_target_properties(lockstep_cuda_host lockstep_cuda_device PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
+add_library(lockstep_cuda SHARED ${cuda_folder}/entry/plugin.cpp)
+lockstep_configure(lockstep_cuda)
+target_compile_definitions(lockstep_cuda PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(lockstep_cuda PRIVATE
+  lockstep_cuda_host lockstep_cuda_device CUDA::cudart CUDA::cublas lockstep_deps::cudnn lockstep_deps::nccl)
+set_target_properties(lockstep_cuda PROPERTIES
+  LINKER_LANGUAGE CXX INSTALL_RPATH "$ORIGIN" INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS lockstep_cuda)

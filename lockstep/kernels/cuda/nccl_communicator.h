@@ -1,0 +1,11 @@
+#pragma once
+
+#include "lockstep/kernels/cuda/gpu.h"
+#include "lockstep/kernels/device_collectives.h"
+
+namespace lockstep::kernels::cuda {
+
+std::string new_nccl_id();
+std::unique_ptr<DeviceCommunicator> connect_nccl(Gpu& gpu, const std::string& id, int rank, int size);
+
+}  // namespace lockstep::kernels::cuda
