@@ -1,0 +1,244 @@
+// The weight space here is an assumption, since only a GPU can be asked for the real one: every matrix, and
+// then every bias. Where the manual is silent this does the worst: it refuses a sample with no steps, fills
+// the padding of its outputs with NaN, and lets NaN in the padding of x reach the weights' gradient.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "tests/cuda_mock/mock_cudnn.h"
+
+namespace lockstep::test::mock {
+namespace {
+
+using kernels::RnnCell;
+
+constexpr size_t kRnnWorkspace = 1000;
+
+kernels::RnnSpec spec_in(cudnnRNNDescriptor_t rnn) {
+  cudnnRNNAlgo_t algorithm{};
+  cudnnRNNMode_t cell{};
+  cudnnRNNBiasMode_t bias{};
+  cudnnDirectionMode_t directions{};
+  cudnnRNNInputMode_t input_mode{};
+  cudnnDataType_t type{}, arithmetic{};
+  cudnnMathType_t math{};
+  int32_t input = 0, hidden = 0, projection = 0, layers = 0;
+  cudnnDropoutDescriptor_t dropout = nullptr;
+  uint32_t flags = 0;
+  LOCKSTEP_CUDA_CALL(cudnnGetRNNDescriptor_v8, rnn, &algorithm, &cell, &bias, &directions, &input_mode, &type,
+                     &arithmetic, &math, &input, &hidden, &projection, &layers, &dropout, &flags);
+  constexpr RnnCell kCells[] = {RnnCell::Relu, RnnCell::Tanh, RnnCell::Lstm, RnnCell::Gru};
+  return {kCells[cell],
+          dtype_of_cudnn(type),
+          input,
+          hidden,
+          projection == hidden ? 0 : projection,
+          bias == CUDNN_RNN_DOUBLE_BIAS,
+          directions == CUDNN_BIDIRECTIONAL};
+}
+
+kernels::RnnLayout assumed_layout(const kernels::RnnSpec& spec) {
+  kernels::RnnLayout layout;
+  const auto place = [&](int64_t numel) { return std::exchange(layout.size, layout.size + numel); };
+  const int64_t rows = spec.gates() * spec.hidden_size;
+  for (int d = 0; d < spec.directions(); ++d) {
+    layout.directions[d].weight_ih = place(rows * spec.input_size);
+    layout.directions[d].weight_hh = place(rows * spec.output_size());
+    if (spec.proj_size > 0) layout.directions[d].weight_hr = place(spec.proj_size * spec.hidden_size);
+  }
+  for (int d = 0; spec.bias && d < spec.directions(); ++d) {
+    layout.directions[d].bias_ih = place(rows);
+    layout.directions[d].bias_hh = place(rows);
+  }
+  return layout;
+}
+
+/// The reserve holds the CPU kernel's, then x, then the weights' gradient.
+struct RnnCall {
+  RnnCall(cudnnRNNDescriptor_t rnn, cudnnRNNDataDescriptor_t x)
+      : spec(spec_in(rnn)), layout(assumed_layout(spec)) {
+    cudnnDataType_t type{};
+    cudnnRNNDataLayout_t order{};
+    int width = 0;
+    double fill = 0;
+    std::vector<int> each(1024);
+    LOCKSTEP_CUDA_CALL(cudnnGetRNNDataDescriptor, x, &type, &order, &steps, &batch, &width,
+                       static_cast<int>(each.size()), each.data(), &fill);
+    lengths.assign(each.begin(), each.begin() + batch);
+    LOCKSTEP_CHECK(order == CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_UNPACKED && width == spec.input_size &&
+                       std::ranges::min(lengths) > 0,
+                   "mock: the input's descriptor is unsuitable.");
+    const auto rounded = [](int64_t bytes) { return (bytes + 63) / 64 * 64; };
+    x_at = rounded(kernels::rnn_reserve_bytes(spec, steps, batch));
+    grad_at = x_at + rounded(sequence(nullptr, spec.input_size).numel() * size_of(spec.dtype));
+    reserve_bytes = grad_at + weight_bytes();
+  }
+
+  size_t weight_bytes() const { return layout.size * size_of(spec.dtype); }
+  bool accepts(const void* weights, size_t weights_given, size_t work_given) const {
+    return reinterpret_cast<uintptr_t>(weights) % 256 == 0 && weights_given == weight_bytes() &&
+           work_given >= kRnnWorkspace;
+  }
+  kernels::Array sequence(void* data, int64_t width) const {
+    return dense(data, spec.dtype, {steps, batch, width});
+  }
+  kernels::Array x(void* data) const { return sequence(data, spec.input_size); }
+  kernels::Array y(void* data) const { return sequence(data, spec.directions() * spec.output_size()); }
+  kernels::Array h(void* data) const {
+    return dense(data, spec.dtype, {spec.directions(), batch, spec.output_size()});
+  }
+  kernels::Array c(void* data) const {
+    return dense(data, spec.dtype, {spec.directions(), batch, spec.hidden_size});
+  }
+  kernels::Array block(void* data) const { return dense(data, spec.dtype, {layout.size}); }
+  kernels::Array reserve(void* data) const { return dense(data, DType::UInt8, {x_at}); }
+  kernels::RnnInputs inputs(void* weights, void* input, void* h0, void* c0) const {
+    return {spec, layout, block(weights), x(input), h(h0), c(c0), lengths};
+  }
+
+  void spoil_padding(const kernels::Array& array) const {
+    const int64_t bytes = array.sizes[2] * size_of(spec.dtype);
+    for (int64_t row = 0; row < int64_t{steps} * batch; ++row) {
+      if (row / batch >= lengths[row % batch]) std::memset(array.as<char>() + row * bytes, 0xff, bytes);
+    }
+  }
+
+  kernels::RnnSpec spec;
+  kernels::RnnLayout layout;
+  int steps = 0, batch = 0;
+  std::vector<int64_t> lengths;
+  int64_t x_at = 0, grad_at = 0;
+  size_t reserve_bytes = 0;
+};
+
+bool holds_nan(const kernels::Array& array) {
+  std::vector<double> values(array.numel());
+  kernels::Copy{array, dense(values.data(), DType::Float64, array.sizes)}.run_on_cpu();
+  return std::ranges::any_of(values, [](double value) { return std::isnan(value); });
+}
+
+void* past(void* start, int64_t bytes) { return static_cast<char*>(start) + bytes; }
+
+}  // namespace
+
+extern "C" {
+
+cudnnStatus_t cudnnSetDropoutDescriptor(cudnnDropoutDescriptor_t, cudnnHandle_t, float dropout, void*, size_t,
+                                        unsigned long long) {
+  return dropout == 0 ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_NOT_SUPPORTED;
+}
+
+cudnnStatus_t cudnnGetRNNWeightSpaceSize(cudnnHandle_t, cudnnRNNDescriptor_t rnn, size_t* bytes) {
+  const kernels::RnnSpec spec = spec_in(rnn);
+  *bytes = assumed_layout(spec).size * size_of(spec.dtype);
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnGetRNNWeightParams(cudnnHandle_t, cudnnRNNDescriptor_t rnn, int32_t direction, size_t,
+                                      const void* space, int32_t id, cudnnTensorDescriptor_t matrix,
+                                      void** matrix_at, cudnnTensorDescriptor_t bias, void** bias_at) {
+  const kernels::RnnSpec spec = spec_in(rnn);
+  const kernels::RnnLayout::Direction at = assumed_layout(spec).directions.at(direction);
+  const auto report = [&](cudnnTensorDescriptor_t descriptor, int64_t start, int64_t rows,
+                          int64_t columns) -> void* {
+    if (start < 0) return nullptr;
+    const int sizes[] = {1, static_cast<int>(rows), static_cast<int>(columns)};
+    const int strides[] = {sizes[1] * sizes[2], sizes[2], 1};
+    LOCKSTEP_CUDA_CALL(cudnnSetTensorNdDescriptor, descriptor, CUDNN_DATA_FLOAT, 3, sizes, strides);
+    return past(const_cast<void*>(space), (start + id % spec.gates() * rows * columns) * size_of(spec.dtype));
+  };
+  if (id == 8) {
+    *matrix_at = report(matrix, at.weight_hr, spec.proj_size, spec.hidden_size);
+    *bias_at = nullptr;
+    return CUDNN_STATUS_SUCCESS;
+  }
+  const bool recurrent = id >= spec.gates();
+  *matrix_at = report(matrix, recurrent ? at.weight_hh : at.weight_ih, spec.hidden_size,
+                      recurrent ? spec.output_size() : spec.input_size);
+  *bias_at = report(bias, recurrent ? at.bias_hh : at.bias_ih, spec.hidden_size, 1);
+  return id < 2 * spec.gates() ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_BAD_PARAM;
+}
+
+cudnnStatus_t cudnnGetRNNTempSpaceSizes(cudnnHandle_t, cudnnRNNDescriptor_t rnn, cudnnForwardMode_t mode,
+                                        cudnnRNNDataDescriptor_t x, size_t* work, size_t* reserve) {
+  *work = kRnnWorkspace;
+  *reserve = mode == CUDNN_FWD_MODE_TRAINING ? RnnCall{rnn, x}.reserve_bytes : 0;
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnRNNForward(cudnnHandle_t handle, cudnnRNNDescriptor_t rnn, cudnnForwardMode_t mode,
+                              const int32_t*, cudnnRNNDataDescriptor_t x_descriptor, const void* x,
+                              cudnnRNNDataDescriptor_t, void* y, cudnnTensorDescriptor_t h, const void* h0,
+                              void* hn, cudnnTensorDescriptor_t c, const void* c0, void* cn,
+                              size_t weight_bytes, const void* weights, size_t work_bytes, void* work,
+                              size_t reserve_bytes, void* reserve) {
+  const RnnCall call{rnn, x_descriptor};
+  if (!call.accepts(weights, weight_bytes, work_bytes) || described_by(h).sizes != call.h(nullptr).sizes ||
+      described_by(c).sizes != call.c(nullptr).sizes ||
+      reserve_bytes != (mode == CUDNN_FWD_MODE_TRAINING ? call.reserve_bytes : 0)) {
+    return CUDNN_STATUS_BAD_PARAM;
+  }
+  queue(handle->stream, {weights, x, h0, c0, y, hn, cn, reserve, work}, [call](const Addresses& at) {
+    std::memset(at[8], 0xff, kRnnWorkspace);
+    kernels::RnnForward{call.inputs(at[0], at[1], at[2], at[3]), call.y(at[4]), call.h(at[5]), call.c(at[6]),
+                        call.reserve(at[7])}
+        .run_on_cpu();
+    call.spoil_padding(call.y(at[4]));
+    if (at[7] != nullptr) kernels::Copy{call.x(at[1]), call.x(past(at[7], call.x_at))}.run_on_cpu();
+  });
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnRNNBackwardData_v8(cudnnHandle_t handle, cudnnRNNDescriptor_t rnn, const int32_t*,
+                                      cudnnRNNDataDescriptor_t, const void* y, const void* dy,
+                                      cudnnRNNDataDescriptor_t x_descriptor, void* dx,
+                                      cudnnTensorDescriptor_t, const void* h0, const void* dhn, void* dh0,
+                                      cudnnTensorDescriptor_t, const void* c0, const void* dcn, void* dc0,
+                                      size_t weight_bytes, const void* weights, size_t work_bytes, void*,
+                                      size_t reserve_bytes, void* reserve) {
+  const RnnCall call{rnn, x_descriptor};
+  if (!call.accepts(weights, weight_bytes, work_bytes) || reserve_bytes != call.reserve_bytes ||
+      y == nullptr || dy == nullptr || dx == nullptr) {
+    return CUDNN_STATUS_BAD_PARAM;
+  }
+  queue(handle->stream, {weights, h0, c0, y, reserve, dy, dhn, dcn, dx, dh0, dc0},
+        [call](const Addresses& at) {
+          kernels::RnnBackward{call.inputs(at[0], past(at[4], call.x_at), at[1], at[2]),
+                               call.y(at[3]),
+                               call.reserve(at[4]),
+                               call.y(at[5]),
+                               call.h(at[6]),
+                               call.c(at[7]),
+                               call.x(at[8]),
+                               call.h(at[9]),
+                               call.c(at[10]),
+                               call.block(past(at[4], call.grad_at))}
+              .run_on_cpu();
+          call.spoil_padding(call.x(at[8]));
+        });
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnRNNBackwardWeights_v8(cudnnHandle_t handle, cudnnRNNDescriptor_t rnn,
+                                         cudnnWgradMode_t mode, const int32_t*,
+                                         cudnnRNNDataDescriptor_t x_descriptor, const void* x,
+                                         cudnnTensorDescriptor_t, const void*, cudnnRNNDataDescriptor_t,
+                                         const void*, size_t weight_bytes, void* dw, size_t work_bytes, void*,
+                                         size_t reserve_bytes, void* reserve) {
+  const RnnCall call{rnn, x_descriptor};
+  if (mode != CUDNN_WGRAD_MODE_ADD) return CUDNN_STATUS_NOT_SUPPORTED;
+  if (!call.accepts(dw, weight_bytes, work_bytes) || reserve_bytes != call.reserve_bytes)
+    return CUDNN_STATUS_BAD_PARAM;
+  queue(handle->stream, {x, dw, reserve}, [call](const Addresses& at) {
+    const int64_t bytes = call.x(nullptr).numel() * size_of(call.spec.dtype);
+    LOCKSTEP_CHECK(std::memcmp(at[0], past(at[2], call.x_at), bytes) == 0,
+                   "mock: x is not the forward pass's.");
+    add_into(call.block(at[1]), call.block(past(at[2], call.grad_at)));
+    if (holds_nan(call.x(at[0]))) std::memset(at[1], 0xff, call.weight_bytes());
+  });
+  return CUDNN_STATUS_SUCCESS;
+}
+
+}  // extern "C"
+}  // namespace lockstep::test::mock

@@ -1,0 +1,44 @@
+// A stand-in for a GPU and NVIDIA's libraries, on which the plug-in's own host code runs unchanged.
+//
+// Memory and streams are sim's, so the host cannot touch the one and the other runs late. cuDNN's descriptors
+// are real. Everything else here is our reading of the manuals, and shows nothing about real hardware.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <functional>
+#include <vector>
+
+#include "lockstep/kernels/backend.h"
+#include "lockstep/kernels/check.h"
+#include "lockstep/kernels/geometry.h"
+
+struct CUstream_st {
+  lockstep::kernels::Stream queue;
+  /// Work that depends on other processes. It returns whether it is done.
+  std::function<bool()> outside{};
+};
+
+namespace lockstep::test::mock {
+
+using Addresses = std::vector<void*>;
+
+kernels::Backend& sim();
+
+/// The libraries work on the current device, and fail if the stream is another's.
+void check_current(cudaStream_t stream);
+
+/// Queues `work`, which gets the device addresses as ones that the host can use. Null stays null.
+void queue(cudaStream_t stream, const std::vector<const void*>& addresses,
+           std::function<void(const Addresses&)> work);
+
+inline kernels::Array dense(void* data, DType dtype, const Shape& sizes) {
+  return {data, dtype, sizes, contiguous_strides(sizes)};
+}
+
+/// One of cuBLAS's or cuDNN's factors.
+inline double scale_at(const void* scale, DType dtype) {
+  return dtype == DType::Float64 ? *static_cast<const double*>(scale) : *static_cast<const float*>(scale);
+}
+
+}  // namespace lockstep::test::mock

@@ -1,0 +1,27 @@
+#include "lockstep/kernels/cuda/cuda_backend.h"
+#include "lockstep/kernels/cuda_loader.h"
+#include "tests/cuda_mock/mock.h"
+
+namespace lockstep::kernels::cuda {
+
+// The CPU's kernels stand in for our own. tests/cuda_emulation runs those.
+void add_device_kernels(Backend& /*backend*/, DeviceContext& /*context*/) {}
+
+void throw_device_error(const DeviceError& error) { fail("{}: a kernel met {}.", error.op, error.value); }
+
+class MockBackend final : public CudaBackend {
+ public:
+  using CudaBackend::CudaBackend;
+
+  bool run(Stream stream, const KernelCall& call) override {
+    return test::mock::sim().run(activate(stream)->queue, call);
+  }
+};
+
+}  // namespace lockstep::kernels::cuda
+
+const char* lockstep_cuda_version() { return LOCKSTEP_VERSION; }
+
+lockstep::kernels::Backend* lockstep_cuda_backend() {
+  return new lockstep::kernels::cuda::MockBackend{lockstep::kernels::cuda::count_gpus()};
+}

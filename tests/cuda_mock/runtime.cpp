@@ -1,0 +1,232 @@
+// MOCK_GPUS is how many GPUs there are, and MOCK_DRIVER the driver's CUDA version.
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "lockstep/kernels/launch.h"
+#include "tests/cuda_mock/mock.h"
+
+struct CUevent_st {
+  int device;
+  std::shared_ptr<lockstep::kernels::Event> point{};
+  lockstep::kernels::Stream queue{};
+  std::shared_ptr<std::atomic<bool>> passed = std::make_shared<std::atomic<bool>>(true);
+};
+
+namespace lockstep::test::mock {
+namespace {
+
+thread_local int current_gpu = 0;
+
+int setting(const char* name, int otherwise) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? otherwise : std::atoi(value);
+}
+
+struct LateWork {
+  static constexpr const char* kName = "mock";
+
+  std::vector<kernels::Array> arrays;
+  std::function<void(const Addresses&)> work;
+
+  void visit(kernels::Operands& operands) {
+    for (kernels::Array& array : arrays) operands.writes(array);
+  }
+  void run_on_cpu() const {
+    Addresses addresses;
+    addresses.reserve(arrays.size());
+    for (const kernels::Array& array : arrays) addresses.push_back(array.data);
+    work(addresses);
+  }
+};
+
+/// Which memory is a device's, and which is pinned.
+class Regions {
+ public:
+  void add(void* start, size_t bytes) {
+    const std::lock_guard lock{mutex_};
+    regions_[static_cast<char*>(start)] = bytes;
+  }
+  bool remove(void* start) {
+    const std::lock_guard lock{mutex_};
+    return regions_.erase(static_cast<char*>(start)) == 1;
+  }
+  bool holds(const void* start, size_t bytes) {
+    const std::lock_guard lock{mutex_};
+    const auto* first = static_cast<const char*>(start);
+    auto region = regions_.upper_bound(first);
+    if (region == regions_.begin()) return false;
+    --region;
+    return first + bytes <= region->first + region->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<const char*, size_t> regions_;
+};
+
+Regions& device_regions = *new Regions;
+Regions& pinned_regions = *new Regions;
+
+}  // namespace
+
+kernels::Backend& sim() { return Device{"sim"}.backend(); }
+
+void check_current(cudaStream_t stream) {
+  LOCKSTEP_CHECK(stream != nullptr && stream->queue.device == current_gpu,
+                 "mock: work was queued on the default stream, or on a device that is not current.");
+}
+
+void queue(cudaStream_t stream, const std::vector<const void*>& addresses,
+           std::function<void(const Addresses&)> work) {
+  check_current(stream);
+  LateWork late{.work = std::move(work)};
+  for (const void* address : addresses) late.arrays.push_back({const_cast<void*>(address)});
+  sim().run(stream->queue, kernels::TypedCall<LateWork>{late});
+}
+
+// Functions with C linkage are the same functions in any namespace.
+extern "C" {
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = setting("MOCK_DRIVER", CUDART_VERSION);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  if (setting("MOCK_DRIVER", CUDART_VERSION) < CUDART_VERSION) return cudaErrorInsufficientDriver;
+  *count = setting("MOCK_GPUS", 4);  // As many as sim has.
+  return *count == 0 ? cudaErrorNoDevice : cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  current_gpu = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = current_gpu;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char* bus, int length, int device) {
+  std::snprintf(bus, length, "0000:%02x:00.0", device);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+const char* cudaGetErrorName(cudaError_t /*status*/) { return "mockError"; }
+const char* cudaGetErrorString(cudaError_t /*status*/) { return "the mock refused"; }
+
+cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  if (bytes > size_t{1} << 30) return cudaErrorMemoryAllocation;
+  device_regions.add(*memory = sim().allocate(current_gpu, bytes), bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* memory) {
+  if (!device_regions.remove(memory)) return cudaErrorInvalidValue;
+  sim().release(current_gpu, memory, 0);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
+  pinned_regions.add(*memory = std::malloc(bytes), bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* memory) {
+  if (!pinned_regions.remove(memory)) return cudaErrorInvalidValue;
+  std::free(memory);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned /*flags*/) {
+  *on_device = on_host;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/,
+                            cudaStream_t stream) {
+  check_current(stream);
+  if (device_regions.holds(from, bytes)) {
+    const bool stays = device_regions.holds(to, bytes);
+    sim().copy(stream->queue, to, from, bytes,
+               stays ? kernels::CopyKind::DeviceToDevice : kernels::CopyKind::DeviceToHost);
+    return cudaSuccess;
+  }
+  // Pinned memory is read only when the stream gets there.
+  if (!pinned_regions.holds(from, bytes) || !device_regions.holds(to, bytes)) return cudaErrorInvalidValue;
+  queue(stream, {to}, [=](const Addresses& at) { std::memcpy(at[0], from, bytes); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -5;
+  return cudaSuccess;
+}
+
+// sim has two queues for each device: one serves the first stream, and the other all the rest.
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned /*flags*/, int /*priority*/) {
+  static std::atomic<bool> has_first[8];
+  using Lane = kernels::Stream::Lane;
+  *stream =
+      new CUstream_st{{current_gpu, has_first[current_gpu].exchange(true) ? Lane::Transfer : Lane::Compute}};
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  sim().synchronize(stream->queue);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  thread_local unsigned queries = 0;
+  if (++queries % 3 != 0 || (stream->outside && !stream->outside())) return cudaErrorNotReady;
+  if (stream->outside) stream->outside = nullptr;
+  return cudaStreamSynchronize(stream);
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  *event = new CUevent_st{current_gpu};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  if (event->device != stream->queue.device) return cudaErrorInvalidResourceHandle;
+  event->passed = std::make_shared<std::atomic<bool>>(false);
+  queue(stream, {}, [passed = event->passed](const Addresses&) { *passed = true; });
+  event->queue = stream->queue;
+  event->point = sim().record(stream->queue);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) { return *event->passed ? cudaSuccess : cudaErrorNotReady; }
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  if (!*event->passed) sim().synchronize(event->queue);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  if (event->point) sim().wait(stream->queue, event->point);
+  return cudaSuccess;
+}
+
+}  // extern "C"
+}  // namespace lockstep::test::mock

@@ -1,0 +1,22 @@
+if(TARGET lockstep_cuda)
+  add_library(lockstep_cuda_mock MODULE)
+  lockstep_configure(lockstep_cuda_mock)
+  lockstep_add_folders(lockstep_cuda_mock cuda_mock)
+  target_compile_definitions(lockstep_cuda_mock PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+  target_link_libraries(lockstep_cuda_mock PRIVATE lockstep_cuda_host lockstep_deps::cudnn)
+
+  # Runs a command with the mock as its plug-in, and with `gpus` GPUs.
+  function(lockstep_mock_gpu_test name gpus)
+    add_test(NAME cuda_mock_${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/support/in-scratch-folder ${ARGN})
+    set_tests_properties(cuda_mock_${name} PROPERTIES TIMEOUT 600 FAIL_REGULAR_EXPRESSION SKIPPED ENVIRONMENT
+      "LOCKSTEP_CUDA_PLUGIN=$<TARGET_FILE:lockstep_cuda_mock>;MOCK_GPUS=${gpus};LOCKSTEP_TIMEOUT=120")
+  endfunction()
+
+  set(on_three_ranks $<TARGET_FILE:lockstep_command> run -n 3 --
+    $<TARGET_FILE:gpu_ranks_tests> --gtest_brief=1 --gtest_filter=*/cuda)
+  lockstep_mock_gpu_test(one_rank 2 $<TARGET_FILE:gpu_tests> --gtest_brief=1 --gtest_filter=Gpu*)
+  lockstep_mock_gpu_test(nccl 3 ${on_three_ranks})
+  lockstep_mock_gpu_test(shared_gpu 2 ${on_three_ranks})
+
+  lockstep_python_test(cuda_mock command ${CMAKE_COMMAND} -E env MOCK_PLUGIN=$<TARGET_FILE:lockstep_cuda_mock>)
+endif()

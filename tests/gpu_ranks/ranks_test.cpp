@@ -1,0 +1,147 @@
+// Each test runs on the CPU too, which shows that the test itself, and MPI, work on this node.
+#include <cstdlib>
+
+#include "tests/gpu/on_gpu.h"
+#include "tests/gpu/workloads.h"
+
+namespace lockstep::test {
+
+class Ranks : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (const std::string reason = why_unavailable(GetParam()); !reason.empty()) GTEST_SKIP() << reason;
+    if (size < 2) GTEST_SKIP() << "there is only one rank";
+    device = train::choose_device(GetParam(), world.local_rank());
+    kernels::allow_fallbacks(false);
+  }
+
+  /// Rank r's operand is (r + 1) * pattern(). It is still being computed when a collective gets it.
+  static Tensor pattern(const Shape& sizes) { return arange(sizes.numel()).view(sizes); }
+  Tensor mine(const Shape& sizes, DType dtype = DType::Float32) const {
+    return pattern(sizes).to(dtype).to(device).mul_(rank + 1);
+  }
+  /// Whether collectives should stay on the GPUs.
+  bool is_linked() const {
+    return !device.is_cpu() &&
+           (device_count("cuda") >= world.local_size() || std::getenv("NCCL_HOSTID") != nullptr);
+  }
+
+  const dist::Group world = dist::init();
+  const int rank = world.rank(), size = world.size(), total = size * (size + 1) / 2;
+  Device device;
+};
+
+INSTANTIATE_TEST_SUITE_P(, Ranks, testing::Values("cpu", "cuda"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(Ranks, AllReduceTakesAnyDtypeStridesAndOperation) {
+  for (const DType dtype : {DType::UInt8, DType::Int32, DType::Int64, DType::BFloat16, DType::Float16,
+                            DType::Float32, DType::Float64}) {
+    const Tensor plain = mine({2, 3}, dtype), strided = mine({2, 3}, dtype).t(),
+                 largest = mine({2, 3}, dtype);
+    world.all_reduce(plain);
+    world.all_reduce(strided);
+    world.all_reduce(largest, dist::ReduceOp::Max);
+    world.all_reduce(mine({0}, dtype));
+    EXPECT_TRUE(near(plain, pattern({2, 3}) * total)) << dtype;
+    EXPECT_TRUE(near(strided, pattern({2, 3}).t() * total)) << dtype;
+    EXPECT_TRUE(near(largest, pattern({2, 3}) * size)) << dtype;
+  }
+}
+
+TEST_P(Ranks, AverageOfEqualBFloat16ValuesIsExact) {
+  const Tensor values = (arange(128) + 128).to(DType::BFloat16), average = values.to(device).clone();
+  world.all_reduce(average, dist::ReduceOp::Avg);
+  EXPECT_TRUE(near(average, values, 0));
+}
+
+TEST_P(Ranks, RootedCollectivesChangeOnlyWhatTheyShould) {
+  const Tensor reduced = mine({5}), sent = mine({2, 3}).t();
+  world.reduce(reduced, 1);
+  world.broadcast(sent, size - 1);
+  EXPECT_TRUE(near(reduced, pattern({5}) * (rank == 1 ? total : rank + 1)));
+  EXPECT_TRUE(near(sent, pattern({2, 3}).t() * size));
+}
+
+TEST_P(Ranks, GatherAndScatterMayOverlapTheirInput) {
+  const Tensor gathered = mine({size, 4}), scattered = mine({size, 4});
+  world.all_gather(gathered, gathered[0]);
+  world.reduce_scatter(scattered[0], scattered, dist::ReduceOp::Avg);
+  EXPECT_TRUE(near(gathered, (arange(size) + 1).unsqueeze(1) * pattern({4})));
+  EXPECT_TRUE(near(scattered[0], pattern({size, 4})[rank] * (1.0 * total / size)));
+}
+
+TEST_P(Ranks, OperationsOfTwoGroupsMayBeInFlightInEitherOrder) {
+  const dist::Group reversed = world.split(0, -rank);
+  reversed.all_reduce(mine({1}));
+  world.all_reduce(mine({1}));
+  const Tensor first = mine({100}), second = mine({7});
+  dist::Work works[2];
+  for (const int which : {rank % 2, 1 - rank % 2}) {
+    works[which] = which == 0 ? world.all_reduce_async(first) : reversed.broadcast_async(second);
+  }
+  for (dist::Work& work : works) work.wait();
+  EXPECT_TRUE(near(first, pattern({100}) * total));
+  EXPECT_TRUE(near(second, pattern({7}) * size));
+}
+
+TEST_P(Ranks, DisagreementThrowsOnEveryRankAndIsSurvived) {
+  EXPECT_TRUE(
+      refuses([&] { world.all_reduce(mine({rank == 1 ? 3 : 4})); }, {"the ranks disagree", "[3]", "[4]"}));
+  if (is_linked()) {
+    const auto reduce_with_one_on_cpu = [&](const dist::Group& group) {
+      group.all_reduce(mine({4}).to(rank == 1 ? Device{} : device));
+    };
+    EXPECT_TRUE(refuses([&] { reduce_with_one_on_cpu(world); }, {"the ranks disagree", "on cuda"}));
+    EXPECT_TRUE(refuses([&] { reduce_with_one_on_cpu(world.split(0)); }, {"the ranks disagree", "on cuda"}));
+  }
+  const Tensor after = mine({4});
+  world.all_reduce(after);
+  EXPECT_TRUE(near(after, pattern({4}) * total));
+}
+
+TEST_P(Ranks, TrainingMatchesOneProcessOnTheCpu) {
+  const train::TrainConfig configs[] = {{.model = "lstm"},
+                                        {.model = "cnn"},
+                                        {.model = "gru", .accumulate = 2, .optimizer = "sgd"},
+                                        {.model = "gpt", .shard_optimizer = true},
+                                        {.model = "lstm", .optimizer = "sgd", .shards = 7},
+                                        {.model = "gru", .optimizer = "sgd", .compress = "bf16"}};
+  for (const train::TrainConfig& config : configs) {
+    const Values losses = losses_of(training_step(config, device, world));
+    EXPECT_TRUE(near(tensor(losses, kFloat64), losses_of(training_step(config, Device{})),
+                     config.compress == "bf16" ? 1e-3 : 1e-4))
+        << "config " << &config - configs;
+  }
+}
+
+TEST_P(Ranks, GradientsAreTheWeightedMeanWithAnIdleRankAndAnUnusedWeight) {
+  // The first is large enough for a bucket of its own.
+  const nn::Sequential model{nn::Linear{300, 300, {.bias = false}}, nn::Linear{2, 2}};
+  nn::to(model, device);
+  dist::DistributedDataParallel ddp{model, world};
+  const nn::NamedTensors weights = nn::parameters(model);
+  Tensor loss = weights.at("0.weight").sum() * rank;
+  if (rank == 1) loss = loss + weights.at("1.bias").sum();
+  const double weight = ddp.backward(loss, rank);
+
+  EXPECT_EQ(weight, total - size);
+  EXPECT_TRUE(near(weights.at("0.weight").grad(), Values(90000, (2.0 * size - 1) / 3)));
+  EXPECT_TRUE(near(weights.at("1.bias").grad(), Values(2, 1 / weight)));
+  EXPECT_FALSE(weights.at("1.weight").grad().defined());
+}
+
+TEST_P(Ranks, StepStaysOnTheGpusUnlessRanksShareOne) {
+  for (const bool sharded : {false, true}) {
+    const TrainingStep step = training_step({.model = "gpt", .shard_optimizer = sharded}, device, world);
+    step();
+    const size_t waits = waits_for_device(step);
+    if (device.is_cpu() || is_linked()) {
+      EXPECT_EQ(waits, device.is_cpu() ? 0U : 1U);
+    } else {
+      EXPECT_GT(waits, 1U);
+    }
+  }
+}
+
+}  // namespace lockstep::test
