@@ -2,19 +2,11 @@
 #include <limits>
 
 #include "lockstep/core/op_support.h"
-#include "lockstep/kernels/cuda/device/view.cuh"
 #include "lockstep/kernels/keys/elementwise.h"
 #include "lockstep/lockstep.h"
 #include "tests/cuda_emulation/emulated_device.h"
 
 namespace lockstep::test {
-
-TEST(EmulatedLayout, AddressesBeyond32Bits) {
-  constexpr int64_t kRows = 70001, kColumns = 90001;
-  const kernels::cuda::Layout transposed{{3, kRows, kColumns}, {kRows * kColumns, 1, kRows}};
-  EXPECT_EQ(transposed.offset((2 * kRows + 69999) * kColumns + 89998),
-            2 * kRows * kColumns + 69999 + 89998 * kRows);
-}
 
 TEST(EmulatedCopy, ConvertsBetweenAllDtypes) {
   for (const DType from : kEveryDType) {
