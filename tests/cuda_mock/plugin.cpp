@@ -7,7 +7,7 @@ namespace lockstep::kernels::cuda {
 // The CPU's kernels stand in for our own. tests/cuda_emulation runs those.
 void add_device_kernels(Backend& /*backend*/, DeviceContext& /*context*/) {}
 
-void throw_device_error(const DeviceError& error) { fail("{}: a kernel met {}.", error.op, error.value); }
+void throw_device_error(const DeviceError& error) { fail("{}: a kernel met bad input.", error.op); }
 
 class MockBackend final : public CudaBackend {
  public:
