@@ -39,6 +39,12 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES ${LOCKSTEP_CUDA_ARCHITECTURES})
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
 enable_language(CUDA)
+set(CMAKE_CUDA_STANDARD 20)
+# CMake before 3.25.2 does not know nvcc's flag for it.
+if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 lockstep_find_library(cudnn cudnn.h)
 lockstep_find_library(nccl nccl.h)
@@ -52,15 +58,13 @@ target_include_directories(lockstep_cuda_host SYSTEM PUBLIC
   ${CUDAToolkit_INCLUDE_DIRS} ${LOCKSTEP_cudnn_INCLUDE_DIR} ${LOCKSTEP_nccl_INCLUDE_DIR})
 target_link_libraries(lockstep_cuda_host PUBLIC lockstep fmt::fmt)
 
-# CMake 3.25 cannot ask nvcc for C++20, so these objects get a plain flag, and link to no target.
 file(GLOB device_sources CONFIGURE_DEPENDS ${cuda_folder}/device/*.cu)
 add_library(lockstep_cuda_device OBJECT ${device_sources})
-set_property(TARGET lockstep_cuda_device PROPERTY CXX_STANDARD)
 target_include_directories(lockstep_cuda_device PRIVATE ${PROJECT_SOURCE_DIR})
 target_include_directories(lockstep_cuda_device SYSTEM PRIVATE
   $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
 target_compile_options(lockstep_cuda_device PRIVATE
-  -std=c++20 --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers
+  --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers
   "$<$<BOOL:${LOCKSTEP_WERROR}>:-Werror=all-warnings;-Xcompiler=-Werror>")
 set_target_properties(lockstep_cuda_host lockstep_cuda_device PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
