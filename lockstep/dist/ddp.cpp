@@ -64,6 +64,7 @@ class DistributedDataParallel::Reducer {
   double rescale_alone(const Tensor* loss, double weight);
   std::vector<double> weighted_losses(const std::vector<Loss>& losses) const;
   std::vector<Tensor> take_gradients() const;
+  void check_earlier_gradients(const double* holders) const;
   void add_earlier_gradients() const;
   void abandon_step() noexcept;
 
@@ -228,6 +229,10 @@ double DistributedDataParallel::Reducer::backward(const Tensor* loss, double wei
   }
   try {
     total_weight_ = reduce(loss, weight);
+    for (const nn::Weight& each : weights_) {
+      // What it got before it was frozen is this rank's alone.
+      if (!each.parameter.requires_grad()) each.cell->grad = {};
+    }
     add_earlier_gradients();
   } catch (...) {
     abandon_step();
@@ -259,8 +264,10 @@ double DistributedDataParallel::Reducer::reduce(const Tensor* loss, double weigh
 
   totals = weighted_losses(step_.losses);
   totals.insert(totals.end(), my_tallies.begin(), my_tallies.end());
+  for (const Tensor& gradient : step_.earlier) totals.push_back(gradient.defined() ? 1 : 0);
   const double total_weight = reduction_->finish(totals);
   reduction_->reset();
+  check_earlier_gradients(totals.data() + slots() + kTallies);
   loss_sum_ = std::accumulate(totals.begin(), totals.begin() + slots(), 0.0);
   std::copy_n(totals.begin() + slots(), kTallies, summed_tallies.begin());
   return total_weight;
@@ -289,6 +296,18 @@ std::vector<double> DistributedDataParallel::Reducer::weighted_losses(const std:
 double DistributedDataParallel::Reducer::mean_loss() const {
   if (total_weight_ == 0) return std::nan("");
   return (reduction_ ? loss_sum_ : weighted_losses(unread_losses_)[0]) / total_weight_;
+}
+
+// `holders` counts, for each weight, the ranks that have an earlier gradient for it.
+void DistributedDataParallel::Reducer::check_earlier_gradients(const double* holders) const {
+  for (size_t index = 0; index < weights_.size(); ++index) {
+    LOCKSTEP_CHECK(
+        holders[index] == 0 || holders[index] == group_.size(),
+        "ddp.backward: {} of the {} ranks would add to an earlier step's gradient of \"{}\", so the "
+        "replicas would drift apart. Call zero_grad() before the step on every rank, even one "
+        "with no batch.",
+        holders[index], group_.size(), weights_[index].name);
+  }
 }
 
 void DistributedDataParallel::Reducer::add_earlier_gradients() const {

@@ -111,6 +111,35 @@ TEST(Ddp, ZeroGradDropsMicroBatches) {
   EXPECT_TRUE(near(model.a.grad(), Values{2}));
 }
 
+TEST(Ddp, RefusesEarlierGradientsThatOnlySomeRanksKept) {
+  LOCKSTEP_NEEDS_RANKS(2);
+  TwoScalars model;
+  DistributedDataParallel ddp{model, world()};
+  const auto step = [&] { ddp.backward(model.a.sum(), 1); };
+  const auto step_without_rank_1 = [&] {
+    if (world().rank() == 1) return void(ddp.backward());
+    nn::zero_grad(model);
+    step();
+  };
+  step();
+  EXPECT_TRUE(refuses(step_without_rank_1, {"1 of the", "\"a\"", "zero_grad"}));
+  EXPECT_FALSE(model.a.grad().defined());
+
+  step();
+  if (world().rank() == 1) model.a.sum().backward();
+  EXPECT_TRUE(refuses(step, {"\"a\"", "drift apart"}));
+}
+
+TEST(Ddp, LeavesNoLocalGradientOnAWeightFrozenInMidStep) {
+  TwoScalars model;
+  DistributedDataParallel ddp{model, world()};
+  ddp.accumulate((model.a + model.b * (world().rank() + 1)).sum(), 1);
+  model.b.requires_grad_(false);
+  ddp.backward();
+  EXPECT_TRUE(near(model.a.grad(), Values{1}));
+  EXPECT_FALSE(model.b.grad().defined());
+}
+
 TEST(Ddp, SumsTalliesOncePerStep) {
   TwoScalars model;
   DistributedDataParallel ddp{model, world()};
