@@ -192,14 +192,26 @@ void Job::watch(const Operation& operation, bool has_deadline) {
   if (operation.is_farewell) {
     status = kLeavingStatus + (exit_status_ ? text(" with exit code {}", *exit_status_) : " in MPI_Finalize");
   }
-  if (answer_roll_calls(status)) deferred_until_ = now + std::chrono::seconds{4};
+  if (answer_roll_calls(status)) {
+    deferred_until_ = now + std::chrono::seconds{4};
+    if (operation.is_farewell) has_explained_wait_ = true;
+  }
 
   // Lower ranks go first, so that a large job does not hold a roll call from every rank at once.
   const double turn = 0.1 * std::log2(1 + communicator.roll_call()->rank());
   const bool is_hopeless = !stalled->failure.empty() || (stalled->leaver >= 0 && !stalled->is_farewell);
-  if (!is_hopeless && !has_deadline) return;
+  const bool is_fatal = is_hopeless || has_deadline;
+  if (!is_fatal && (!operation.is_farewell || has_explained_wait_)) return;
   const double patience = (is_hopeless ? 0 : communicator.settings().timeout) + turn;
-  if (queue.stalled_seconds >= patience && now >= deferred_until_) call_the_roll(*stalled, status);
+  if (queue.stalled_seconds < patience || now < deferred_until_) return;
+  if (!is_fatal) has_explained_wait_ = true;
+  const std::optional<std::string> report = call_the_roll(*stalled, status);
+  if (!report) return;
+  if (is_fatal) {
+    print_fatal(*report);
+    end_the_job(true);
+  }
+  std::cerr << text("lockstep: warning: {} A finished rank waits for the others without limit.\n", *report);
 }
 
 std::optional<int> Job::answer_roll_calls(const std::string& status) {
@@ -214,7 +226,7 @@ std::optional<int> Job::answer_roll_calls(const std::string& status) {
   return lowest_caller;
 }
 
-void Job::call_the_roll(const Operation& stalled, const std::string& status) {
+std::optional<std::string> Job::call_the_roll(const Operation& stalled, const std::string& status) {
   const Communicator& communicator = *stalled.communicator;
   RollCall& roll_call = *communicator.roll_call();
   const int world_rank = roll_call.roster()[roll_call.rank()].world_rank;
@@ -227,14 +239,13 @@ void Job::call_the_roll(const Operation& stalled, const std::string& status) {
     for (const auto& each : communicators_) each->advance();
     return !stalled.done && stalled.queue->stalled_seconds > 0;
   });
-  if (!statuses) return;
+  if (!statuses) return std::nullopt;
 
   const std::vector<int>& members = communicator.members();
-  print_fatal(report_stall(roll_call.roster(), *statuses, stalled,
-                           stalled.peer >= 0 ? std::vector<int>{members[stalled.peer]} : members,
-                           stalled.leaver >= 0 ? std::optional{members[stalled.leaver]} : std::nullopt,
-                           communicator.settings().timeout));
-  end_the_job(true);
+  return report_stall(roll_call.roster(), *statuses, stalled,
+                      stalled.peer >= 0 ? std::vector<int>{members[stalled.peer]} : members,
+                      stalled.leaver >= 0 ? std::optional{members[stalled.leaver]} : std::nullopt,
+                      communicator.settings().timeout);
 }
 
 void Job::leave_all() {

@@ -42,7 +42,8 @@ class Job {
   Job() = default;
 
   void watch(const Operation& operation, bool has_deadline);
-  void call_the_roll(const Operation& stalled, const std::string& status);
+  /// Who is missing, or nothing if the operation moves on or a lower rank will say.
+  std::optional<std::string> call_the_roll(const Operation& stalled, const std::string& status);
   std::optional<int> answer_roll_calls(const std::string& status);
   void pause(double idle_seconds) const;
   void leave_all();
@@ -54,6 +55,8 @@ class Job {
   Clock::time_point last_poll_, last_answer_;
   /// Another rank is holding a roll call, and will report.
   Clock::time_point deferred_until_;
+  /// This rank has finished, and it or another has said whom they are waiting for.
+  bool has_explained_wait_ = false;
 };
 
 /// Ends the job if it lives for too long. It guards the blocking MPI calls that set a group up, during which

@@ -112,6 +112,7 @@ TEST(Faults, ADeadlockSaysWhatEachRankWaitsFor) {
 TEST(NormalEnds, OneRankMayWorkOnAloneForLongerThanTheTimeout) {
   const JobEnd end = run_with_fault("slow-end", 1);
   EXPECT_EQ(end.exit_code, 0) << end.errors;
+  EXPECT_THAT(end.errors, ContainsRegex("lockstep: warning: exit: rank 0 \\([^)]+\\) has not arrived"));
 }
 
 TEST(NormalEnds, RanksThatAllMeetBadInputExitWith2) {

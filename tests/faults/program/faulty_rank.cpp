@@ -50,7 +50,7 @@ int run(const std::string& fault) {
   const bool faulty = world.rank() == 1;
   world.barrier();
   if (fault == "slow-end") {
-    if (world.rank() == 0) std::this_thread::sleep_for(std::chrono::seconds{4});
+    if (world.rank() == 0) std::this_thread::sleep_for(std::chrono::seconds{8});
     return 0;
   }
   if (fault == "bad-input") throw InputError("the corpus is empty");
