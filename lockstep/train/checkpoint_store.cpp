@@ -27,6 +27,20 @@ void rename_folder(const std::string& from, const std::string& to) {
                  io::last_system_error());
 }
 
+std::vector<int64_t> checkpoint_steps_in(const std::string& folder) {
+  std::vector<int64_t> steps;
+  std::error_code error;
+  for (const auto& entry : std::filesystem::directory_iterator{folder, error}) {
+    const std::string name = entry.path().filename();
+    int64_t step = -1;
+    if (name.starts_with("step-")) std::from_chars(name.data() + 5, name.data() + name.size(), step);
+    if (step >= 0 && name == checkpoint_name(step)) steps.push_back(step);
+  }
+  if (error && io::exists(folder)) fail<InputError>("{}: cannot be read: {}.", folder, error.message());
+  std::ranges::sort(steps);
+  return steps;
+}
+
 }  // namespace
 
 FolderLock::FolderLock(const std::string& folder) {
@@ -63,24 +77,14 @@ FolderLock::~FolderLock() {
 }
 
 std::vector<int64_t> checkpoint_steps(const std::string& run_folder) {
-  std::vector<int64_t> steps;
-  const std::string folder = run_folder + "/checkpoints";
-  std::error_code error;
-  for (const auto& entry : std::filesystem::directory_iterator{folder, error}) {
-    const std::string name = entry.path().filename();
-    int64_t step = -1;
-    if (name.starts_with("step-")) std::from_chars(name.data() + 5, name.data() + name.size(), step);
-    if (step >= 0 && name == checkpoint_name(step)) steps.push_back(step);
-  }
-  if (error && io::exists(folder)) fail<InputError>("{}: cannot be read: {}.", folder, error.message());
-  std::ranges::sort(steps);
-  return steps;
+  return checkpoint_steps_in(run_folder + "/checkpoints");
 }
 
 CheckpointStore::CheckpointStore(const std::string& run_folder, int keep)
     : run_folder_(run_folder), folder_(run_folder + "/checkpoints"), keep_(keep), lock_(run_folder) {
   io::make_folder(folder_);
   io::sync_folder(run_folder_);
+  settle_replacement();
   discard_hidden();
 }
 
@@ -90,6 +94,17 @@ void CheckpointStore::discard_hidden() const {
   std::error_code ignored;
   std::filesystem::remove_all(folder_ + "/.writing", ignored);
   std::filesystem::remove_all(folder_ + "/.removing", ignored);
+}
+
+// NFS and Lustre cannot swap two names at once, so a checkpoint that is saved again waits in .replaced, and
+// comes back if its successor never got the name.
+void CheckpointStore::settle_replacement() const {
+  const std::string replaced = folder_ + "/.replaced";
+  for (const int64_t step : checkpoint_steps_in(replaced)) {
+    if (!io::exists(folder_of(step))) rename_folder(replaced + "/" + checkpoint_name(step), folder_of(step));
+  }
+  std::error_code ignored;
+  std::filesystem::remove_all(replaced, ignored);
 }
 
 void CheckpointStore::add(const Snapshot& snapshot) const {
@@ -103,19 +118,20 @@ void CheckpointStore::add(const Snapshot& snapshot) const {
   try {
     io::make_folder(writing);
     write_snapshot(snapshot, writing);
-    if (!io::exists(target)) {
-      rename_folder(writing, target);
-    } else if (renameat2(AT_FDCWD, writing.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) != 0) {
-      rename_folder(target, removing);  // This file system cannot swap two names at once.
-      rename_folder(writing, target);
+    if (io::exists(target)) {
+      io::make_folder(folder_ + "/.replaced");
+      rename_folder(target, folder_ + "/.replaced/" + checkpoint_name(snapshot.step));
     }
+    rename_folder(writing, target);
     io::sync_folder(folder_);
   } catch (const Error& error) {
+    settle_replacement();
     discard_hidden();
     throw std::runtime_error{
         text("The checkpoint of step {} was not saved, and earlier ones are unharmed. {}", snapshot.step,
              error.what())};
   }
+  settle_replacement();
   discard_hidden();
 
   const std::vector<int64_t> steps = checkpoint_steps(run_folder_);

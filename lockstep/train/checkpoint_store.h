@@ -38,6 +38,7 @@ class CheckpointStore {
 
  private:
   void discard_hidden() const;
+  void settle_replacement() const;
 
   std::string run_folder_, folder_;
   int keep_;

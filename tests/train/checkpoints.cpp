@@ -96,6 +96,22 @@ TEST(Checkpoints, SurviveASaveThatFailsHalfWay) {
   EXPECT_TRUE(near(trainer.model.weight, saved, 0));
 }
 
+// C2
+TEST(Checkpoints, SurviveAKillWhileAStepIsSavedAgain) {
+  const TempDir dir;
+  SmallTrainer trainer;
+  train::Checkpoints{dir.path()}.save(1, trainer.model, trainer.adam);
+  const std::string kept = dir / "checkpoints/step-000000000001";
+  for (const bool has_successor : {false, true}) {
+    fs::create_directories(dir / "checkpoints/.replaced");
+    fs::copy(kept, dir / "checkpoints/.replaced/step-000000000001");
+    if (!has_successor) fs::rename(kept, dir / "checkpoints/.writing");
+
+    EXPECT_EQ(train::Checkpoints{dir.path()}.restore(trainer.model, trainer.adam), 1);
+    EXPECT_EQ(names_in(dir / "checkpoints"), Names{"step-000000000001"});
+  }
+}
+
 // C3
 TEST(Checkpoints, NameAFlippedBitAndUseTheOneBefore) {
   const TempDir dir;
