@@ -1,6 +1,7 @@
 // Losses, norms, pools, attention and whole models, with their gradients.
 #include <cmath>
 
+#include "lockstep/core/ops/batch_norm_parts.h"
 #include "lockstep/lockstep.h"
 #include "lockstep/train/language_model.h"
 #include "tests/cuda_emulation/emulated_device.h"
@@ -74,6 +75,16 @@ TEST(EmulatedNorms, Batch) {
   }
 }
 
+TEST(EmulatedNorms, BatchMergesOtherRanksPartsEvenWithNoSamples) {
+  const GatherParts gather = [](const Tensor& own) { return stack({own * 2, own, own * 0, own + 3}); };
+  for (const int64_t batch : {0, 4}) {
+    const Tensors inputs{leaf({batch, 3, 5}), sample({3}), sample({3}).abs(), leaf({3}), leaf({3})};
+    EXPECT_LIKE_CPU(inputs,
+                    batch_norm_over_parts("sync", x[0], x[1], x[2], x[3], x[4], {.training = true}, gather),
+                    x[1], x[2]);
+  }
+}
+
 TEST(EmulatedPools, TakeOverlappingPaddedAndUnevenWindows) {
   for (const DType dtype : kWideDTypes) {
     SCOPED_TRACE(dtype);
@@ -114,6 +125,11 @@ TEST(EmulatedAttention, TakesMasksAndPackedHeads) {
                                                {.attn_mask = x[4], .scale = 0.7, .key_padding_mask = x[5]}),
                   packed_self_attention(x[6], 2, {.dropout_p = 0.2, .is_causal = true}),
                   scaled_dot_product_attention(x[0], x[1].slice(2, 0, 0), x[2].slice(2, 0, 0)));
+}
+
+TEST(EmulatedModels, CouldNotFallBackUnnoticed) {
+  EXPECT_TRUE(refuses([] { multinomial(ones({3}, {.device = emulated_device()}), 1); },
+                      {"multinomial", "no such kernel"}));
 }
 
 TEST(EmulatedModels, TrainWithoutFallingBack) {
