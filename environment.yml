@@ -20,5 +20,4 @@ dependencies:
   # For the tests.
   - gtest
   - gmock
-  - rapidcheck
   - python >=3.11

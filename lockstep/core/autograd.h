@@ -15,7 +15,7 @@ class Backward {
  public:
   /// The gradient of an output, with that output's sizes, dtype and device but any strides. Do not write to
   /// it. Of several outputs, one that nothing used has an undefined gradient.
-  const Tensor& grad(size_t output = 0) const { return output_grads_[output]; }
+  const Tensor& grad(size_t output = 0) const;
   /// A tensor saved by the forward pass. Throws if it has been written to since.
   Tensor saved(size_t index) const;
   /// Whether anything needs this input's gradient.

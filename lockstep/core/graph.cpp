@@ -125,6 +125,13 @@ bool is_sole_user(const Tensor& tensor) {
          !impl->storage->allocation()->is_borrowed() && is_dense(impl->layout.sizes, impl->layout.strides);
 }
 
+const Tensor& Backward::grad(size_t output) const {
+  LOCKSTEP_CHECK(output < node_.output_count,
+                 "{}: backward asked for the gradient of output {}, but there are {} outputs.", node_.name,
+                 output, node_.output_count);
+  return output_grads_[output];
+}
+
 Tensor Backward::saved(size_t index) const {
   LOCKSTEP_CHECK(index < node_.saved.size(), "{}: backward asked for saved tensor {}, but {} were saved.",
                  node_.name, index, node_.saved.size());

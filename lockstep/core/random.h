@@ -19,7 +19,8 @@ void set_rng_state(RandomState state);
 
 /// While one lives, this thread's random numbers depend only on `seed`, `step` and their order in the scope,
 /// and dropout treats the local sample i as the global sample `first_sample + i`. So a batch gets the same
-/// masks however it is divided among ranks.
+/// masks however it is divided among ranks. Other draws, such as randn(), are the same on every rank: for
+/// noise per sample, draw it for the global batch and take this rank's rows.
 class RandomScope {
  public:
   RandomScope(uint64_t seed, int64_t step, int64_t first_sample = 0);

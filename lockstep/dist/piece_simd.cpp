@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <cfenv>
+#include <cmath>
 #include <cstring>
 #include <type_traits>
 #include <vector>
@@ -72,9 +73,9 @@ void merge_block(ReduceOp op, const T* a, const T* b, T* out, int64_t count) {
   } else if (op == ReduceOp::Product) {
     each([](Wrapping x, Wrapping y) { return x * y; });
   } else if (op == ReduceOp::Min) {
-    each([](T x, T y) { return x < y || x != x ? x : y; });
+    each([](T x, T y) { return x < y || std::isnan(x) ? x : y; });
   } else {
-    each([](T x, T y) { return x > y || x != x ? x : y; });
+    each([](T x, T y) { return x > y || std::isnan(x) ? x : y; });
   }
 }
 

@@ -32,7 +32,7 @@ struct MultiheadAttention {
   Linear out_proj;
   int64_t num_heads;
   MultiheadAttentionOptions options;
-  bool training = true;
+  mutable bool training = true;
 
   MultiheadAttention(int64_t embed_dim, int64_t num_heads, const MultiheadAttentionOptions& options = {});
 

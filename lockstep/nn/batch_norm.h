@@ -19,7 +19,7 @@ struct BatchNormBase {
   Buffer running_mean, running_var, num_batches_tracked;
   int64_t num_features;
   BatchNormOptions options;
-  bool training = true;
+  mutable bool training = true;
 
   explicit BatchNormBase(int64_t num_features, const BatchNormOptions& options = {});
   void visit(Visitor& v);

@@ -15,7 +15,7 @@ struct Dropout {
 
   double p = 0.5;
   DropoutOptions options{};
-  bool training = true;
+  mutable bool training = true;
 };
 
 }  // namespace lockstep::nn

@@ -72,7 +72,7 @@ struct RNNPlan;
 class RNNBase {
  public:
   std::vector<RNNWeights> weights;  ///< Indexed by layer * directions + direction.
-  bool training = true;
+  mutable bool training = true;
 
   void visit(Visitor& v);
 

@@ -26,7 +26,7 @@ struct TransformerEncoderLayer {
   Linear linear1, linear2;
   LayerNorm norm1, norm2;
   TransformerEncoderLayerOptions options;
-  bool training = true;
+  mutable bool training = true;
 
   TransformerEncoderLayer(int64_t d_model, int64_t nhead, const TransformerEncoderLayerOptions& options = {});
 

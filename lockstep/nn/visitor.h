@@ -49,7 +49,7 @@ class Visitor {
   void transient(std::string_view name, Parameter& parameter) { add(name, parameter, true, false); }
   void transient(std::string_view name, Buffer& buffer) { add(name, buffer, false, false); }
 
-  /// The flag that nn::train and nn::eval set.
+  /// The flag that nn::train and nn::eval set. Declare it `mutable`, since they take const modules too.
   void mode(bool& training);
   /// Called after nn::to, nn::clone, dist::replicate or a load, for a module that lays out its own memory.
   void after_move(std::function<void()> arrange);

@@ -58,7 +58,7 @@ void check_not_both_trained(const char* op, const Weight& a, const Weight& b) {
 }  // namespace
 
 Tensor Weight::flat() const {
-  const Tensor ordered = view_in_storage_order(parameter);
+  Tensor ordered = view_in_storage_order(parameter);
   if (ordered.is_contiguous()) return ordered;
   return TensorImpl::make(TensorImpl::of(ordered.clone()).storage, {{ordered.numel()}, {1}, 0});
 }

@@ -26,7 +26,7 @@ bool is_symbol_of(TokenKind kind, std::string_view symbol) {
 }
 
 std::string describe_symbol(TokenKind kind, std::string_view symbol) {
-  const std::string quoted = io::json_string(symbol.substr(0, 80));
+  std::string quoted = io::json_string(symbol.substr(0, 80));
   if (kind == TokenKind::Word || kind == TokenKind::Id || symbol.empty()) return quoted;
   return text("{} (U+{:04X})", quoted, take_code_point(symbol));
 }

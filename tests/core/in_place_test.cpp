@@ -16,13 +16,13 @@ TEST_P(InPlace, WritesThroughViewsAreDifferentiated) {
        [](const Tensor& x, const Tensor& v) { return x.t()[2].slice(0, 1).add_(v.slice(0, 1)), x; }},
       {"read through an older sibling",
        [](const Tensor& x, const Tensor& v) {
-         const Tensor column = x.select(1, 0);
+         Tensor column = x.select(1, 0);
          x[0].mul_(v);
          return column;
        }},
       {"the base under its view",
        [](const Tensor& x, const Tensor& v) {
-         const Tensor rows = x.slice(0, 0, 3, 2).unsqueeze(0).expand({2, 2, 3});
+         Tensor rows = x.slice(0, 0, 3, 2).unsqueeze(0).expand({2, 2, 3});
          x.mul_(v);
          return rows;
        }},
@@ -36,7 +36,7 @@ TEST_P(InPlace, WritesThroughViewsAreDifferentiated) {
       {"a constant base",
        [](const Tensor& x, const Tensor& v) {
          Tensor out = zeros_like(x);
-         const Tensor flat = out.view({9});
+         Tensor flat = out.view({9});
          out.select(1, 1).copy_(v * v);
          return flat;
        }},

@@ -25,11 +25,14 @@ testing::AssertionResult same_on_all_ranks(const Tensor& tensor);
 
 }  // namespace lockstep::test
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define LOCKSTEP_LAYOUT_SUITE(Suite)                                                                  \
   class Suite : public ::lockstep::test::OnEachLayout {};                                             \
   INSTANTIATE_TEST_SUITE_P(, Suite,                                                                   \
                            testing::Values("one_host", "no_shared_memory", "two_hosts", "own_hosts"), \
                            [](const auto& test) { return std::string{test.param}; })
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define LOCKSTEP_NEEDS_RANKS(count) \
   if (::lockstep::test::world().size() < (count)) GTEST_SKIP() << "needs " << (count) << " ranks"
+// NOLINTEND(bugprone-macro-parentheses)

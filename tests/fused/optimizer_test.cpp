@@ -82,7 +82,7 @@ TEST_P(OptimizerKernels, GiveASliceTheBitsOfTheWhole) {
 }
 
 Tensor clip_to_one(const Tensor& grad) {
-  const Tensor squares = zeros({}, {DType::Float64, grad.device()});
+  Tensor squares = zeros({}, {DType::Float64, grad.device()});
   kernels::launch(grad.device(), kernels::AddSquares{array_of(grad), array_of(squares)});
   kernels::launch(grad.device(), kernels::ClipByNorm{array_of(grad), array_of(squares), 1});
   return squares;

@@ -57,7 +57,9 @@ class OnEachDevice : public testing::TestWithParam<const char*> {
 
 }  // namespace lockstep::test
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define LOCKSTEP_DEVICE_SUITE(Suite)                               \
   class Suite : public ::lockstep::test::OnEachDevice {};          \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("cpu", "sim"), \
                            [](const auto& test) { return std::string{test.param}; })
+// NOLINTEND(bugprone-macro-parentheses)

@@ -154,7 +154,7 @@ void BatchNormGradInput::run_on_cpu() const {
       T* dx = grad_input.as<T>() + offset;
       const T scale = inverse_std[c] * (weight ? weight.as<T>()[c] : 1);
       const T centre = mean[c], level = means[c], slope = means[runs.channels + c] * inverse_std[c];
-      if (sums) {
+      if (sums) {  // NOLINT(bugprone-branch-clone): the check does not look inside OpenMP loops.
 #pragma omp simd
         for (int64_t i = 0; i < runs.length; ++i) dx[i] = scale * (dy[i] - level - (x[i] - centre) * slope);
       } else {

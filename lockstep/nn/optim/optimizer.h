@@ -38,15 +38,15 @@ class Optimizer {
   /// The memory that this rank's moments take.
   int64_t state_bytes() const;
 
- protected:
-  /// `moments` names the tensors that it may keep for each weight.
-  Optimizer(const char* name, std::vector<std::string> moments);
-  void add_parameters(const nn::NamedTensors& parameters, double lr);
-
  private:
+  friend class Adam;
+  friend class SGD;
   friend class Sharding;
   struct State;
 
+  /// `moments` names the tensors that it may keep for each weight.
+  Optimizer(const char* name, std::vector<std::string> moments);
+  void add_parameters(const nn::NamedTensors& parameters, double lr);
   virtual void update(WeightUpdate& weight) const = 0;
 
   std::unique_ptr<State> state_;
