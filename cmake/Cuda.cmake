@@ -75,4 +75,4 @@ target_link_libraries(lockstep_cuda PRIVATE
   lockstep_cuda_host lockstep_cuda_device CUDA::cudart CUDA::cublas lockstep_deps::cudnn lockstep_deps::nccl)
 set_target_properties(lockstep_cuda PROPERTIES
   LINKER_LANGUAGE CXX INSTALL_RPATH "$ORIGIN" INSTALL_RPATH_USE_LINK_PATH ON)
-install(TARGETS lockstep_cuda)
+install(TARGETS lockstep_cuda OPTIONAL)  # A build of chosen targets may lack it.

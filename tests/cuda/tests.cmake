@@ -1,3 +1,3 @@
 if(TARGET lockstep_cuda)
-  lockstep_test(cuda lockstep_cuda CUDA::cudart lockstep_deps::cudnn)
+  lockstep_test(cuda lockstep_cuda CUDA::cudart CUDA::cublas lockstep_deps::cudnn)
 endif()

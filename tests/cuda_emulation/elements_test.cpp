@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "lockstep/core/op_support.h"
+#include "lockstep/kernels/half.h"
 #include "lockstep/kernels/keys/elementwise.h"
 #include "lockstep/lockstep.h"
 #include "tests/cuda_emulation/emulated_device.h"
