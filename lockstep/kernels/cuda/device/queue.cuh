@@ -47,11 +47,7 @@ class Queue {
  public:
   /// Only a call that needs one of the back end's other kernels needs `backend`.
   Queue(DeviceContext& context, Stream stream, const char* key_name, const Backend* backend = nullptr)
-      : context_(context),
-        stream_(stream),
-        handle_(context.activate(stream)),
-        key_name_(key_name),
-        backend_(backend) {}
+      : context_(context), stream_(stream), key_name_(key_name), backend_(backend) {}
 
   /// Queues a kernel that has `tasks` tasks for blocks of kBlock threads, unless that is 0.
   template <auto Kernel, class... Arguments>
@@ -61,7 +57,8 @@ class Queue {
     cudaLaunchConfig_t config{};
     config.gridDim = dim3(static_cast<unsigned>(smaller(tasks, kMostBlocks)));
     config.blockDim = dim3(kBlock);
-    config.stream = handle_;
+    // Each time, since a collective that advanced in between may have changed the current device.
+    config.stream = context_.activate(stream_);
 #ifdef __CUDACC__
     const cudaError_t status = cudaLaunchKernelEx(&config, Kernel, arguments...);
 #else
@@ -80,7 +77,6 @@ class Queue {
  private:
   DeviceContext& context_;
   Stream stream_;
-  cudaStream_t handle_;
   const char* key_name_;
   const Backend* backend_;
 };
