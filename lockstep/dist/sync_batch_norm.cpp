@@ -21,10 +21,12 @@ Tensor SyncBatchNorm::operator()(const Tensor& input) const {
         "norm that treats each sample alone, such as LayerNorm.");
     Shape sizes = mine.sizes();
     sizes.insert(0, group.size());
-    Tensor all = empty(sizes, mine.options());
-    group.all_gather(all, weight.scale == 0 ? zeros_like(mine) : mine.clone().mul_(weight.scale));
+    // On the host, or each layer would open an NCCL communicator, and run it beside DDP's in no fixed order.
+    const Tensor part = mine.to(Device{});
+    Tensor all = empty(sizes, part.options());
+    group.all_gather(all, weight.scale == 0 ? zeros_like(part) : part.clone().mul_(weight.scale));
     if (weight.scale != 0) all.div_(weight.scale);
-    return all;
+    return all.to(mine.device());
   };
   return normalize("SyncBatchNorm", input, gather);
 }

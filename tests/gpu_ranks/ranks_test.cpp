@@ -131,6 +131,15 @@ TEST_P(Ranks, GradientsAreTheWeightedMeanWithAnIdleRankAndAnUnusedWeight) {
   EXPECT_FALSE(weights.at("1.weight").grad().defined());
 }
 
+TEST_P(Ranks, SyncBatchNormMatchesOneProcessOnTheCpu) {
+  const dist::SyncBatchNorm synced{3, world};
+  const nn::BatchNorm1d alone{3};
+  nn::to(synced, device);
+  const Tensor whole = pattern({size, 4, 3}).to(DType::Float32).sin();
+  const Tensor expected = alone(whole.flatten(0, 1)).view(whole.sizes());
+  EXPECT_TRUE(near(synced(whole[rank].to(device)), expected[rank], 1e-4));
+}
+
 TEST_P(Ranks, StepStaysOnTheGpusUnlessRanksShareOne) {
   for (const bool sharded : {false, true}) {
     const TrainingStep step = training_step({.model = "gpt", .shard_optimizer = sharded}, device, world);
