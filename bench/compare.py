@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--char-data", type=Path, help="a text file; by default a megabyte of fortunes")
     parser.add_argument("--word-data", type=Path, help="the same, for the word models")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--write-docs", action="store_true", help="update docs/performance.md and its chart")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(CPU_SECTIONS):

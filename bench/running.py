@@ -15,7 +15,7 @@ from typing import Any
 
 from workloads import ALL, Workload
 
-WARM_UP_STEPS = 5
+WARM_UP_STEPS = 10  # Their losses are compared, and their times are not counted.
 BENCH = Path(__file__).resolve().parent
 # PyTorch is up to twice as fast when glibc keeps freed memory, so the timings give it that.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 33)}
@@ -99,6 +99,6 @@ class Bench:
 
 def check_same_losses(name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
     """A time counts only for the same computation. Rounding parts the curves later on."""
-    for step, (our_loss, their_loss) in enumerate(zip(ours["losses"][:10], theirs["losses"], strict=False)):
+    for step, (our_loss, their_loss) in enumerate(zip(ours["losses"][:WARM_UP_STEPS], theirs["losses"], strict=False)):
         if not abs(our_loss / their_loss - 1) <= 1e-3:
             sys.exit(f"{name}: at step {step + 1} the loss is {our_loss}, and PyTorch's is {their_loss}.")

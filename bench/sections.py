@@ -150,7 +150,7 @@ def growth(bench: Bench) -> Table:
         measured = {}
         for change, (workload, words) in cases.items():
             (scaled.folder / "word.txt").write_text(" ".join(f"w{i * 7919 % words}" for i in range(100_000)))
-            peak = scaled.train(workload, TWO_RANKS, 12).peak_bytes
+            peak = scaled.train(workload, TWO_RANKS, 16).peak_bytes
             measured[change] = (workload.matrix_flops(words), scaled.last_run()["seconds"], peak)
             ratios = [
                 f"{after / before:.1f}" for after, before in zip(measured[change], measured[""], strict=True)
@@ -179,7 +179,7 @@ def links_on_rig(bench: Bench) -> Table:
         "GLOO_SOCKET_IFNAME": "eth0",
     }
     variables = [f"{name}={value}" for name, value in (meeting | KEEP_FREED_MEMORY).items()]
-    peer = [*variables, sys.executable, *map(str, bench.peer_arguments(names, 12))]
+    peer = [*variables, sys.executable, *map(str, bench.peer_arguments(names, 16))]
 
     def one_round() -> Figures:
         with subprocess.Popen(["/run/rig/on", "node2", "env", "RANK=1", *peer]):
