@@ -21,6 +21,7 @@ struct ModelConfig {
   int64_t seq_len = 0;  ///< For gpt, the rows of the position table.
   double dropout = 0;
   bool tie = false;
+  bool sparse_embedding = false;  ///< Not stored, since it changes only the form of a gradient.
 };
 
 /// What a model carries from one window to the next: detached tensors with the samples along dimension 0.

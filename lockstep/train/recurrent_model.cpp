@@ -31,7 +31,7 @@ struct RecurrentNet {
   nn::Dropout dropout;
 
   explicit RecurrentNet(const ModelConfig& config)
-      : embedding(config.vocab, config.embed),
+      : embedding(config.vocab, config.embed, {.sparse = config.sparse_embedding}),
         rnn(make_recurrent_layers(config)),
         head(config.hidden, config.vocab),
         dropout(config.dropout) {

@@ -93,6 +93,16 @@ Settings::Settings(const TrainConfig& config)
               .final_fraction = 0.1};
 }
 
+void Settings::set_vocabulary_size(int64_t size) {
+  model.vocab = size;
+  // Plain SGD can then skip the rows that a step did not use. Shards need dense sums to fix their order, and
+  // a device would have to wait for the host to merge the rows.
+  const bool skips_rows =
+      flags.optimizer == "sgd" && weight_decay == 0 && !flags.shard_optimizer && !flags.tie;
+  model.sparse_embedding =
+      skips_rows && flags.shards == 0 && flags.device == "cpu" && flags.batch_size < size / 4 / flags.seq_len;
+}
+
 std::string Settings::to_json(const std::string& data_digest) const {
   io::JsonObject json;
   json.integer("version", 1).string("data", flags.data).string("data_digest", data_digest);

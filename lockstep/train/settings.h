@@ -12,6 +12,7 @@ namespace lockstep::train {
 /// A TrainConfig that has been checked, with what its defaults came to.
 struct Settings {
   explicit Settings(const TrainConfig& config);
+  void set_vocabulary_size(int64_t size);
 
   /// config.json. It leaves out what may differ between runs that give the same bits, such as the ranks.
   std::string to_json(const std::string& data_digest) const;

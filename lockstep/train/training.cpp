@@ -129,7 +129,7 @@ Outcome set_up_and_train(Settings& settings, const dist::Group& group, std::ostr
   });
   if (!vocabulary_path.empty())
     corpus.use_vocabulary(Vocabulary::read(vocabulary_path, settings.tokens, group));
-  settings.model.vocab = corpus.vocabulary().size();
+  settings.set_vocabulary_size(corpus.vocabulary().size());
 
   std::unique_ptr<LanguageModel> model;
   on_every_rank(group, [&] { model = build_model(settings); });
