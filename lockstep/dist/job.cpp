@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "lockstep/dist/placement.h"
 #include "lockstep/kernels/check.h"
 
 namespace lockstep::dist {
@@ -55,12 +56,6 @@ bool mpi_is_running() {
 }
 
 }  // namespace
-
-std::string host_name() {
-  char name[256] = "";
-  gethostname(name, sizeof name - 1);
-  return name;
-}
 
 Job& Job::get() {
   // Never destroyed, since groups in static variables and MPI_Finalize may come after any destructor.

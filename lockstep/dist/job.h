@@ -75,6 +75,4 @@ class SetupDeadline {
   std::thread watcher_;
 };
 
-std::string host_name();
-
 }  // namespace lockstep::dist

@@ -2,6 +2,7 @@
 
 #include <omp.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -27,6 +28,12 @@ Placement plan_placement(const std::vector<std::vector<int>>& allowed, int local
   if (count > fair_share) return {count, cores, true};
   const Range part = part_of(std::ssize(cores), sharers, position);
   return {count, {cores.begin() + part.begin, cores.begin() + part.end}, count > affordable};
+}
+
+std::string host_name() {
+  char name[256] = "";
+  gethostname(name, sizeof name - 1);
+  return name;
 }
 
 std::vector<int> allowed_cores() {

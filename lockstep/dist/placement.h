@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace lockstep::dist {
@@ -22,6 +23,7 @@ struct Placement {
 Placement plan_placement(const std::vector<std::vector<int>>& allowed, int local_rank,
                          std::optional<int> threads, std::optional<int> quota = {});
 
+std::string host_name();
 /// The cores that this process may use, in increasing order.
 std::vector<int> allowed_cores();
 /// The limit that a container puts on this process's CPU time, in whole cores.

@@ -4,7 +4,6 @@
 #include <sched.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
@@ -24,12 +23,6 @@ std::optional<std::string> environment(const char* name) {
 }
 
 std::string own_path() { return std::filesystem::read_symlink("/proc/self/exe").string(); }
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 int allowed_cores() {
   cpu_set_t cores;

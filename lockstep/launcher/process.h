@@ -18,7 +18,6 @@ Clock::time_point seconds_from_now(double seconds);
 
 std::optional<std::string> environment(const char* name);
 std::string own_path();
-std::string host_name();
 int allowed_cores();
 
 /// The file that a shell would run for this name, if there is one.

@@ -13,6 +13,7 @@
 #include <cstring>
 #include <thread>
 
+#include "lockstep/dist/placement.h"
 #include "lockstep/kernels/check.h"
 #include "lockstep/launcher/commands.h"
 #include "lockstep/launcher/process.h"
@@ -111,7 +112,8 @@ class Relay {
 void relay_own_stderr() {
   setpgid(0, 0);
   Relay relay;
-  relay.report(RankReport::Started, environment("OMPI_COMM_WORLD_SIZE").value_or("1") + " " + host_name());
+  relay.report(RankReport::Started,
+               environment("OMPI_COMM_WORLD_SIZE").value_or("1") + " " + dist::host_name());
 
   std::array<int, 2> ends{};
   LOCKSTEP_CHECK(pipe(ends.data()) == 0, "cannot make a pipe: {}.", std::strerror(errno));
@@ -124,7 +126,7 @@ void relay_own_stderr() {
   }
   int status = 1;
   if (middle > 0) waitpid(middle, &status, 0);
-  LOCKSTEP_CHECK(status == 0, "cannot start a process on {}. Check `ulimit -u`.", host_name());
+  LOCKSTEP_CHECK(status == 0, "cannot start a process on {}. Check `ulimit -u`.", dist::host_name());
   dup2(ends[1], STDERR_FILENO);
   for (const int end : ends) close(end);
 }
@@ -157,13 +159,13 @@ int start_rank(const Words& arguments) {
 
   relay_own_stderr();
   if (chdir(folder.c_str()) != 0) {
-    fail<InputError>("{} cannot enter {}: {}. Start the job from a folder that every host has.", host_name(),
-                     folder, std::strerror(errno));
+    fail<InputError>("{} cannot enter {}: {}. Start the job from a folder that every host has.",
+                     dist::host_name(), folder, std::strerror(errno));
   }
   // Our own main() takes an early signal when it is ready. Any other program expects none to be blocked.
   if (!is_own_program(program.front())) unblock_all_signals();
   const int error = execute(program);
-  fail<InputError>("{} cannot run {}: {}. Every host needs it at the same path.", host_name(),
+  fail<InputError>("{} cannot run {}: {}. Every host needs it at the same path.", dist::host_name(),
                    program.front(), std::strerror(error));
 }
 
