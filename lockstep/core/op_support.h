@@ -57,8 +57,7 @@ Tensor carve(const Tensor& block, int64_t start, const Shape& sizes);
 void add_sparse_(const Tensor& target, const Tensor& other, Scalar alpha);
 /// The values of a sparse tensor themselves, after begin_write(), for scaling in place.
 Tensor sparse_values_for_write(const char* op, const Tensor& sparse);
-/// sparse_coo_tensor() without its checks, so it never waits for a
-/// device.
+/// sparse_coo_tensor() without its checks, so it never waits for a device.
 Tensor adopt_sparse(const Tensor& indices, const Tensor& values, const Shape& sizes);
 
 }  // namespace lockstep

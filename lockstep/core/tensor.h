@@ -68,7 +68,6 @@ class Tensor {
  public:
   /// An undefined tensor, such as a gradient that does not exist yet.
   Tensor() = default;
-  explicit Tensor(std::shared_ptr<TensorImpl> impl) : impl_(std::move(impl)) {}
   Tensor(const Tensor&) = default;
   Tensor(Tensor&&) noexcept = default;
   /// Points this handle at another tensor. `x[i] = y` would write nothing, so it does not compile: use
@@ -250,6 +249,7 @@ class Tensor {
 
  private:
   friend struct TensorImpl;
+  explicit Tensor(std::shared_ptr<TensorImpl> impl) : impl_(std::move(impl)) {}
 
   void read_item(void* out, DType dtype) const;
   void read_values(void* out, DType dtype) const;

@@ -59,6 +59,7 @@ struct TensorImpl {
     return *tensor.impl_;
   }
   static const std::shared_ptr<TensorImpl>& shared(const Tensor& tensor) { return tensor.impl_; }
+  static Tensor handle_to(std::shared_ptr<TensorImpl> impl) { return Tensor{std::move(impl)}; }
   static Tensor make(std::shared_ptr<Storage> storage, const Layout& layout);
 
   /// A new tensor over the same Storage, with no AutogradMeta and no base.

@@ -32,7 +32,7 @@ void add_to_ground(const Tensor& target, const Tensor& values) {
 }  // namespace
 
 std::shared_ptr<Node> make_view_node(const std::shared_ptr<TensorImpl>& base, const Layout& view) {
-  return make_node("view", {Tensor{base}}, [base = base->layout, view](Backward& pass) {
+  return make_node("view", {TensorImpl::handle_to(base)}, [base = base->layout, view](Backward& pass) {
     const SharedGround ground{base, view, pass.grad()};
     add_to_ground(ground.as_view, pass.grad());
     if (!may_overlap_itself(base.sizes, base.strides)) return pass.set(0, ground.as_base);
@@ -45,13 +45,14 @@ std::shared_ptr<Node> make_view_node(const std::shared_ptr<TensorImpl>& base, co
 
 std::shared_ptr<Node> make_view_write_node(const std::shared_ptr<TensorImpl>& base, const Layout& view,
                                            const Tensor& source) {
-  return make_node("copy_", {Tensor{base}, source}, [base = base->layout, view](Backward& pass) {
-    const SharedGround ground{base, view, pass.grad()};
-    ground.as_base.copy_(pass.grad());
-    if (pass.wants(1)) pass.set(1, ground.as_view.clone());
-    ground.as_view.zero_();
-    pass.set(0, ground.as_base);
-  });
+  return make_node("copy_", {TensorImpl::handle_to(base), source},
+                   [base = base->layout, view](Backward& pass) {
+                     const SharedGround ground{base, view, pass.grad()};
+                     ground.as_base.copy_(pass.grad());
+                     if (pass.wants(1)) pass.set(1, ground.as_view.clone());
+                     ground.as_view.zero_();
+                     pass.set(0, ground.as_base);
+                   });
 }
 
 }  // namespace lockstep::autograd

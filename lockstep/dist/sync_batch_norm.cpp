@@ -4,6 +4,7 @@
 #include "lockstep/dist/communicator.h"
 #include "lockstep/dist/loss_weight.h"
 #include "lockstep/kernels/check.h"
+#include "lockstep/nn/batch_norm_forward.h"
 
 namespace lockstep::dist {
 
@@ -11,7 +12,7 @@ SyncBatchNorm::SyncBatchNorm(int64_t num_features, const Group& group, const nn:
     : BatchNormBase(num_features, options), group_(Communicator::split(group, 0, 0, false)) {}
 
 Tensor SyncBatchNorm::operator()(const Tensor& input) const {
-  if (group_.size() == 1) return normalize("SyncBatchNorm", input);
+  if (group_.size() == 1) return nn::batch_norm_forward("SyncBatchNorm", *this, input);
   // The first call gathers moments. Any later one gathers sums of gradients, which are on this rank's scale.
   const auto gather = [group = group_, calls = std::make_shared<int>(0)](const Tensor& mine) {
     const LossWeight weight = (*calls)++ == 0 ? LossWeight{} : LossWeight::current();
@@ -28,7 +29,7 @@ Tensor SyncBatchNorm::operator()(const Tensor& input) const {
     if (weight.scale != 0) all.div_(weight.scale);
     return all.to(mine.device());
   };
-  return normalize("SyncBatchNorm", input, gather);
+  return nn::batch_norm_forward("SyncBatchNorm", *this, input, gather);
 }
 
 }  // namespace lockstep::dist

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "lockstep/kernels/cpu/rnn_reserve.h"
 #include "lockstep/kernels/launch.h"
 
 namespace lockstep::kernels {

@@ -10,6 +10,7 @@
 
 #include "lockstep/kernels/array.h"
 #include "lockstep/kernels/device.h"
+#include "lockstep/kernels/error.h"
 #include "lockstep/kernels/keys/matmul.h"
 #include "lockstep/kernels/keys/rnn.h"
 

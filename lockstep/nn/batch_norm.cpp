@@ -1,8 +1,8 @@
 #include "lockstep/nn/batch_norm.h"
 
 #include "lockstep/core/factories.h"
-#include "lockstep/core/ops/batch_norm_parts.h"
 #include "lockstep/kernels/check.h"
+#include "lockstep/nn/batch_norm_forward.h"
 
 namespace lockstep::nn {
 
@@ -29,11 +29,13 @@ void BatchNormBase::visit(Visitor& v) {
   v.mode(training);
 }
 
-Tensor BatchNormBase::normalize(const char* op, const Tensor& input, const GatherParts& gather) const {
-  const BatchNormCall call{training || !running_mean.defined(), options.momentum, options.eps};
-  Tensor out = batch_norm_over_parts(op, input, running_mean, running_var, weight, bias, call,
-                                     training ? gather : GatherParts{});
-  if (training && num_batches_tracked.defined()) num_batches_tracked.add_(1);
+Tensor batch_norm_forward(const char* op, const BatchNormBase& norm, const Tensor& input,
+                          const GatherParts& gather) {
+  const BatchNormCallOptions call{norm.training || !norm.running_mean.defined(), norm.options.momentum,
+                                  norm.options.eps};
+  Tensor out = batch_norm_over_parts(op, input, norm.running_mean, norm.running_var, norm.weight, norm.bias,
+                                     call, norm.training ? gather : GatherParts{});
+  if (norm.training && norm.num_batches_tracked.defined()) norm.num_batches_tracked.add_(1);
   return out;
 }
 
@@ -42,14 +44,14 @@ Tensor BatchNorm1d::operator()(const Tensor& input) const {
       input.dim() == 2 || input.dim() == 3,
       "BatchNorm1d: the input has sizes {}, but must be [batch, channels] or [batch, channels, length].",
       input.sizes());
-  return normalize("BatchNorm1d", input);
+  return batch_norm_forward("BatchNorm1d", *this, input);
 }
 
 Tensor BatchNorm2d::operator()(const Tensor& input) const {
   LOCKSTEP_CHECK(input.dim() == 4,
                  "BatchNorm2d: the input has sizes {}, but must be [batch, channels, height, width].",
                  input.sizes());
-  return normalize("BatchNorm2d", input);
+  return batch_norm_forward("BatchNorm2d", *this, input);
 }
 
 }  // namespace lockstep::nn

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "lockstep/nn/visitor.h"
 
 namespace lockstep::nn {
@@ -23,12 +21,6 @@ struct BatchNormBase {
 
   explicit BatchNormBase(int64_t num_features, const BatchNormOptions& options = {});
   void visit(Visitor& v);
-
- protected:
-  /// The whole forward pass. For a batch that is divided among ranks, `gather` stacks every rank's copy of a
-  /// small tensor: it runs once here and once in backward, and only while training.
-  Tensor normalize(const char* op, const Tensor& input,
-                   const std::function<Tensor(const Tensor&)>& gather = {}) const;
 };
 
 /// Normalises each channel of [batch, channels] or [batch, channels, length].

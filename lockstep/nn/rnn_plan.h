@@ -1,4 +1,4 @@
-// The shapes of a recurrent module's weights, and how they are kept flat: rule 3 of docs/memory.md.
+// The shapes of a recurrent module's weights, and how they are kept flat. See docs/rnn.md.
 #pragma once
 
 #include <memory>

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "lockstep/kernels/cpu/rnn_reserve.h"
 #include "tests/cuda_mock/mock_cudnn.h"
 
 namespace lockstep::test::mock {

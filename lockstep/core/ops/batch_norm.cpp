@@ -11,7 +11,7 @@ Tensor stack_of_parts(const GatherParts& gather, const Tensor& mine) {
 }
 
 Tensor batch_norm_statistics(const char* op, const Tensor& input, const Tensor& running_mean,
-                             const Tensor& running_var, const BatchNormCall& options,
+                             const Tensor& running_var, const BatchNormCallOptions& options,
                              const GatherParts& gather) {
   const NoGradGuard no_grad;
   const Device device = input.device();
@@ -62,7 +62,7 @@ void batch_norm_backward(autograd::Backward& backward, bool training, const Gath
 
 Tensor batch_norm_over_parts(const char* op, const Tensor& input, const Tensor& running_mean,
                              const Tensor& running_var, const Tensor& weight, const Tensor& bias,
-                             const BatchNormCall& options, const GatherParts& gather) {
+                             const BatchNormCallOptions& options, const GatherParts& gather) {
   const DType dtype = working_dtype(op, input);
   const Device device = common_device(op, {input, running_mean, running_var, weight, bias});
   LOCKSTEP_CHECK(input.dim() >= 2, "{}: the input has sizes {}, but must be [batch, channels, ...].", op,
@@ -106,7 +106,7 @@ Tensor batch_norm_over_parts(const char* op, const Tensor& input, const Tensor& 
 }
 
 Tensor batch_norm(const Tensor& input, const Tensor& running_mean, const Tensor& running_var,
-                  const Tensor& weight, const Tensor& bias, const BatchNormCall& options) {
+                  const Tensor& weight, const Tensor& bias, const BatchNormCallOptions& options) {
   return batch_norm_over_parts("batch_norm", input, running_mean, running_var, weight, bias, options, {});
 }
 

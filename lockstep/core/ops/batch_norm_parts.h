@@ -16,6 +16,6 @@ using GatherParts = std::function<Tensor(const Tensor&)>;
 /// `bias` are this part's share. An empty `gather` means that there is one part.
 Tensor batch_norm_over_parts(const char* op, const Tensor& input, const Tensor& running_mean,
                              const Tensor& running_var, const Tensor& weight, const Tensor& bias,
-                             const BatchNormCall& options, const GatherParts& gather);
+                             const BatchNormCallOptions& options, const GatherParts& gather);
 
 }  // namespace lockstep

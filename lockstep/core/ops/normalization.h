@@ -16,7 +16,7 @@ Tensor layer_norm(const Tensor& input, const Shape& normalized_shape, const Tens
 Tensor rms_norm(const Tensor& input, const Shape& normalized_shape, const Tensor& weight = {},
                 std::optional<double> eps = {});
 
-struct BatchNormCall {
+struct BatchNormCallOptions {
   bool training = false;  ///< Use the batch's statistics, and move the running ones, if given, towards them.
   double momentum = 0.1;
   double eps = 1e-5;
@@ -24,6 +24,7 @@ struct BatchNormCall {
 
 /// Normalises each channel of `input` [batch, channels, ...]. The other tensors are [channels] or undefined.
 Tensor batch_norm(const Tensor& input, const Tensor& running_mean, const Tensor& running_var,
-                  const Tensor& weight = {}, const Tensor& bias = {}, const BatchNormCall& options = {});
+                  const Tensor& weight = {}, const Tensor& bias = {},
+                  const BatchNormCallOptions& options = {});
 
 }  // namespace lockstep

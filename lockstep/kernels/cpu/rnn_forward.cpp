@@ -1,4 +1,5 @@
 #include "lockstep/kernels/cpu/rnn_pass.h"
+#include "lockstep/kernels/cpu/rnn_reserve.h"
 #include "lockstep/kernels/cpu/widen.h"
 #include "lockstep/kernels/keys/rnn_lookup.h"
 #include "lockstep/kernels/progress.h"

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "lockstep/kernels/cpu/rnn_reserve.h"
+
 namespace lockstep::kernels {
 namespace cpu {
 namespace {

@@ -87,7 +87,4 @@ struct RnnBackward {
   }
 };
 
-/// Room for every step's gates and states.
-int64_t rnn_reserve_bytes(const RnnSpec& spec, int64_t steps, int64_t batch);
-
 }  // namespace lockstep::kernels
