@@ -47,20 +47,23 @@ double tiny_op() {
 double multiply_add() {
   using Lanes = float __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
   constexpr int kInFlight = 12, kRepeats = 5'000'000;
-  volatile float opaque = 0.5F;
+  volatile float opaque = 0.5F, kept = 0;
   const double seconds = median_seconds([&] {
 #pragma omp parallel
     {
       const Lanes half = Lanes{} + opaque;
       Lanes sums[kInFlight];
+#pragma GCC unroll kInFlight
       for (Lanes& sum : sums) sum = Lanes{} + opaque;
       for (int repeat = 0; repeat < kRepeats; ++repeat) {
 #pragma GCC unroll kInFlight
         for (Lanes& sum : sums) sum = sum * half + half;
       }
-      [[maybe_unused]] volatile Lanes kept{};
+      Lanes total{};
 #pragma GCC unroll kInFlight
-      for (const Lanes& sum : sums) kept = sum;
+      for (const Lanes& sum : sums) total += sum;
+#pragma omp critical
+      for (size_t lane = 0; lane < sizeof(Lanes) / sizeof(float); ++lane) kept = total[lane];
     }
   });
   return seconds / (2.0 * kInFlight * kRepeats * omp_get_max_threads() * sizeof(Lanes) / sizeof(float));
