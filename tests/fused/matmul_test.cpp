@@ -20,9 +20,10 @@ struct ProductShape {
 };
 
 // Between them: every height and width of tile, several blocks in each dimension, and oneDNN's thin shapes.
-const std::vector<ProductShape> kProductShapes{
-    {1, 1, 1},    {2, 17, 3},    {3, 33, 5},     {4, 48, 7},    {5, 7, 19},   {6, 64, 16},  {7, 95, 2},
-    {13, 32, 33}, {17, 50, 601}, {101, 19, 130}, {9, 700, 515}, {1, 300, 70}, {530, 3, 40}, {3, 2, 0}};
+const std::vector<ProductShape> kProductShapes{{1, 1, 1},     {2, 17, 3},     {3, 33, 5},      {4, 48, 7},
+                                               {5, 7, 19},    {6, 64, 16},    {7, 95, 2},      {13, 32, 33},
+                                               {17, 50, 601}, {101, 19, 130}, {9, 700, 515},   {1, 300, 70},
+                                               {530, 3, 40},  {3, 2, 0},      {31, 1031, 1021}};
 
 Values plain_product(const Tensor& a, const Tensor& b) {
   const Values left = values_of(a), right = values_of(b);

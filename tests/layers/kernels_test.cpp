@@ -44,6 +44,12 @@ std::vector<KernelCase> kernel_cases() {
       {"max_pool2d",
        {{3, 7, 71, 53}},
        [](const Tensors& x) { return max_pool2d(x[0], 3, {.stride = 2, .padding = 1}); }},
+      {"max_pool2d of pairs", {{3, 7, 9, 53}}, [](const Tensors& x) { return max_pool2d(x[0], 2); }},
+      {"max_pool2d of pairs with ties",
+       {{5, 3, 11, 6}},
+       [](const Tensors& x) {
+         return max_pool2d(x[0] - x[0].detach() + round(x[0].detach()), {3, 2});
+       }},
       {"avg_pool2d",
        {{3, 7, 41, 53}},
        [](const Tensors& x) { return avg_pool2d(x[0], 3, {.stride = 2, .padding = 1}); }},

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "lockstep/kernels/allocation.h"
 #include "lockstep/kernels/check.h"
 #include "lockstep/kernels/cpu/packed_gemm.h"
 #include "lockstep/kernels/cpu/parallel.h"
@@ -117,6 +118,26 @@ void gemm_by_tiles(const GemmProblem<T>& whole) {
   });
 }
 
+/// A small batch through a large Linear: packing the weight would cost much of what the product does.
+template <class T>
+bool suits_transposed_product(const GemmProblem<T>& p) {
+  const int64_t lanes = tile_kernels<T>().lanes;
+  const bool fills_vectors = 8 * round_up(p.m, lanes) <= 9 * p.m && p.m >= 2 * lanes;
+  return p.b.column_stride != 1 && fills_vectors && p.m <= 128 && p.n >= 4 * p.m && p.k >= 8 * p.m &&
+         p.n * p.k >= 1 << 20;
+}
+
+/// Computes the transpose of c, for which b is the left operand and is read where it lies.
+template <class T>
+void gemm_transposed(const GemmProblem<T>& p) {
+  const Allocation product{Device{}, p.n * p.m * sizeof(T)};
+  gemm_by_tiles<T>({p.n, p.m, p.k, p.b.t(), p.a.t(), product.data<T>(), p.m, {.alpha = p.options.alpha}});
+  p.start_from_bias();
+  for (int64_t i = 0; i < p.m; ++i) {
+    for (int64_t j = 0; j < p.n; ++j) p.c[i * p.c_stride + j] += product.data<T>()[j * p.m + i];
+  }
+}
+
 }  // namespace
 
 template <class T>
@@ -128,7 +149,7 @@ void gemm(int64_t m, int64_t n, int64_t k, MatrixView<T> a, MatrixView<T> b, T* 
   if constexpr (std::is_same_v<T, float>) {
     if (suits_onednn(problem)) return gemm_by_onednn(problem);
   }
-  gemm_by_tiles(problem);
+  suits_transposed_product(problem) ? gemm_transposed(problem) : gemm_by_tiles(problem);
 }
 
 template void gemm(int64_t, int64_t, int64_t, MatrixView<float>, MatrixView<float>, float*, int64_t,

@@ -37,6 +37,17 @@ void tabulate_taps(const MaxPool& key, int64_t first, int64_t count, int64_t pit
   }
 }
 
+template <class T>
+using Offsets = Vec<hwy::MakeSigned<T>>;
+
+template <class T>
+HWY_INLINE void keep_larger(Vec<T> value, Offsets<T> offsets, Vec<T>& best, Offsets<T>& where) {
+  using Index = hwy::MakeSigned<T>;
+  const auto wins = hn::Or(hn::Gt(value, best), hn::IsNaN(value));
+  best = hn::IfThenElse(wins, value, best);
+  where = hn::IfThenElse(hn::RebindMask(Tag<Index>{}, wins), offsets, where);
+}
+
 // Each lane takes one output, so there is no branch on the data, whatever the window.
 template <class T>
 void max_pool_planes_as(const MaxPool& key, int64_t begin, int64_t end) {
@@ -59,10 +70,7 @@ void max_pool_planes_as(const MaxPool& key, int64_t begin, int64_t end) {
         Vec<T> best = hn::GatherIndex(Tag<T>{}, x, where);
         for (int64_t tap = 1; tap < taps; ++tap) {
           const Vec<Index> offsets = load(table.data() + tap * block + i);
-          const Vec<T> value = hn::GatherIndex(Tag<T>{}, x, offsets);
-          const auto wins = hn::Or(hn::Gt(value, best), hn::IsNaN(value));
-          best = hn::IfThenElse(wins, value, best);
-          where = hn::IfThenElse(hn::RebindMask(Tag<Index>{}, wins), offsets, where);
+          keep_larger<T>(hn::GatherIndex(Tag<T>{}, x, offsets), offsets, best, where);
         }
         store(best, out + i, n);
         store(where, indices + i, n);
@@ -71,11 +79,51 @@ void max_pool_planes_as(const MaxPool& key, int64_t begin, int64_t end) {
   }
 }
 
+/// Windows of two adjacent columns that do not overlap, the commonest kind, need loads and no gathers.
+/// Returns the first plane that it has left to do, since its loads reach past a row and must stay inside the
+/// input.
+template <class T>
+int64_t max_pool_column_pairs(const MaxPool& key, int64_t begin, int64_t end) {
+  using Index = hwy::MakeSigned<T>;
+  const Window &rows = key.rows, &columns = key.columns;
+  if (columns.size != 2 || columns.stride != 2 || columns.dilation != 1 || columns.padding + rows.padding > 0)
+    return begin;
+  const int64_t width = key.input.sizes[3], inputs = key.input.sizes[2] * width;
+  const int64_t out_height = key.out.sizes[2], out_width = key.out.sizes[3];
+  if (2 * out_width > width || rows.position(out_height - 1, rows.size - 1) >= key.input.sizes[2])
+    return begin;
+  end = std::clamp((key.input.numel() - 2 * kLanes<T>) / inputs, begin, end);
+
+  const Vec<Index> lanes = hn::Iota(Tag<Index>{}, 0), evens = hn::Add(lanes, lanes);
+  for (int64_t plane = begin; plane < end; ++plane) {
+    const T* x = key.input.as<T>() + plane * inputs;
+    for (int64_t row = 0; row < out_height; ++row) {
+      const int64_t first = (plane * out_height + row) * out_width;
+      for_each_vector<T>(out_width, [&](int64_t i, auto n) HWY_ATTR {
+        const auto offsets = [&](int64_t start)
+                                 HWY_ATTR { return hn::Add(evens, hn::Set(Tag<Index>{}, start)); };
+        Vec<T> best = hn::Neg(hn::Inf(Tag<T>{}));
+        Vec<Index> where = offsets(rows.position(row, 0) * width + 2 * i);
+        for (int64_t tap = 0; tap < rows.size; ++tap) {
+          const int64_t start = rows.position(row, tap) * width + 2 * i;
+          Vec<T> left, right;
+          hn::LoadInterleaved2(Tag<T>{}, x + start, left, right);
+          keep_larger<T>(left, offsets(start), best, where);
+          keep_larger<T>(right, offsets(start + 1), best, where);
+        }
+        store(best, key.out.as<T>() + first + i, n);
+        store(where, key.indices.as<Index>() + first + i, n);
+      });
+    }
+  }
+  return end;
+}
+
 }  // namespace
 
 void max_pool_planes(const MaxPool& key, int64_t begin, int64_t end) {
   if (key.input.dtype == DType::Float64) return max_pool_planes_as<double>(key, begin, end);
-  max_pool_planes_as<float>(key, begin, end);
+  max_pool_planes_as<float>(key, max_pool_column_pairs<float>(key, begin, end), end);
 }
 
 }  // namespace lockstep::kernels::cpu::HWY_NAMESPACE
@@ -90,8 +138,10 @@ HWY_EXPORT(max_pool_planes);
 void MaxPool::run_on_cpu() const {
   using namespace cpu;
   parallel_for(input.sizes[0] * input.sizes[1], ceil_div(1 << 15, input.sizes[2] * input.sizes[3]),
-               [&](int64_t begin, int64_t end) { HWY_DYNAMIC_DISPATCH(max_pool_planes)
-                                                 (*this, begin, end); });
+               [&](int64_t begin, int64_t end) {
+                 HWY_DYNAMIC_DISPATCH(max_pool_planes)
+                 (*this, begin, end);
+               });
 }
 
 void MaxPoolBackward::run_on_cpu() const {
