@@ -64,7 +64,7 @@ Participant take_cores(const Roster& roster, int rank, CorePolicy policy) {
   if (policy != CorePolicy::Leave) set_num_threads(self.threads = placement.threads);
   if (policy == CorePolicy::SetThreadsAndBind && placement.cores.size() < self.cores.size()) {
     bind_to(placement.cores);
-    self.cores = allowed_cores();
+    self.cores = bound_cores();
   }
   return self;
 }

@@ -36,6 +36,20 @@ std::string host_name() {
   return name;
 }
 
+std::vector<int> bound_cores() {
+  std::vector<int> cores;
+  cpu_set_t mask;
+  if (sched_getaffinity(0, sizeof mask, &mask) == 0) {
+    for (int core = 0; core < CPU_SETSIZE; ++core) {
+      if (CPU_ISSET(core, &mask)) cores.push_back(core);
+    }
+    return cores;
+  }
+  cores.resize(std::clamp<unsigned>(std::thread::hardware_concurrency(), 1, CPU_SETSIZE));
+  std::iota(cores.begin(), cores.end(), 0);
+  return cores;
+}
+
 std::vector<int> allowed_cores() {
   std::set<int> cores;
   // With OMP_PROC_BIND or OMP_PLACES, OpenMP has already narrowed this thread's mask to its first place.
@@ -44,16 +58,7 @@ std::vector<int> allowed_cores() {
     omp_get_place_proc_ids(place, ids.data());
     cores.insert(ids.begin(), ids.end());
   }
-  cpu_set_t mask;
-  if (cores.empty() && sched_getaffinity(0, sizeof mask, &mask) == 0) {
-    for (int core = 0; core < CPU_SETSIZE; ++core) {
-      if (CPU_ISSET(core, &mask)) cores.insert(core);
-    }
-  }
-  if (!cores.empty()) return {cores.begin(), cores.end()};
-  std::vector<int> all(std::clamp<unsigned>(std::thread::hardware_concurrency(), 1, CPU_SETSIZE));
-  std::iota(all.begin(), all.end(), 0);
-  return all;
+  return cores.empty() ? bound_cores() : std::vector<int>{cores.begin(), cores.end()};
 }
 
 std::optional<int> cpu_quota() {
@@ -81,7 +86,12 @@ std::vector<int> in_hardware_order(std::vector<int> cores) {
 }
 
 void bind_to(const std::vector<int>& cores) {
-  if (omp_get_proc_bind() != omp_proc_bind_false) return;
+  // With OMP_PROC_BIND, every rank's OpenMP would pin new threads to the same first cores. So start them now,
+  // to be moved with the others.
+  if (omp_get_proc_bind() != omp_proc_bind_false) {
+#pragma omp parallel
+    sched_yield();
+  }
   cpu_set_t mask;
   CPU_ZERO(&mask);
   for (const int core : cores) CPU_SET(core, &mask);

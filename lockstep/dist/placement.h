@@ -24,13 +24,15 @@ Placement plan_placement(const std::vector<std::vector<int>>& allowed, int local
                          std::optional<int> threads, std::optional<int> quota = {});
 
 std::string host_name();
+/// The cores of this thread's affinity mask, in increasing order.
+std::vector<int> bound_cores();
 /// The cores that this process may use, in increasing order.
 std::vector<int> allowed_cores();
 /// The limit that a container puts on this process's CPU time, in whole cores.
 std::optional<int> cpu_quota();
 /// `cores`, with those of one socket together, and the hardware threads of one core.
 std::vector<int> in_hardware_order(std::vector<int> cores);
-/// Binds all of this process's threads, unless OpenMP has been told to place them itself.
+/// Binds all of this process's threads.
 void bind_to(const std::vector<int>& cores);
 
 }  // namespace lockstep::dist

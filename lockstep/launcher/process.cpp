@@ -10,6 +10,8 @@
 #include <fstream>
 #include <sstream>
 
+#include "lockstep/dist/placement.h"
+
 namespace lockstep::launcher {
 
 Clock::time_point seconds_from_now(double seconds) {
@@ -24,11 +26,7 @@ std::optional<std::string> environment(const char* name) {
 
 std::string own_path() { return std::filesystem::read_symlink("/proc/self/exe").string(); }
 
-int allowed_cores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-  return static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
-}
+int allowed_cores() { return static_cast<int>(dist::allowed_cores().size()); }
 
 std::optional<std::string> find_program(const std::string& name) {
   const bool is_path = name.find('/') != std::string::npos;
@@ -52,6 +50,11 @@ int execute(const Words& command) {
   words.reserve(command.size() + 1);
   for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
   words.push_back(nullptr);
+  // With OMP_PROC_BIND, OpenMP has pinned this thread to one core, and the program would inherit that.
+  cpu_set_t mask;
+  CPU_ZERO(&mask);
+  for (const int core : dist::allowed_cores()) CPU_SET(core, &mask);
+  sched_setaffinity(0, sizeof mask, &mask);
   execvp(words.front(), words.data());
   return errno;
 }

@@ -36,6 +36,11 @@ class Launch(CommandTest):
         cores = len(os.sched_getaffinity(0))
         self.assertCountEqual(job.out.splitlines(), [f"{rank} 2 90.5 {cores}" for rank in range(ranks)])
 
+    def test_openmp_binding_does_not_confine_the_job_to_one_core(self) -> None:
+        command = [LOCKSTEP, "run", "-n", "2", "--", "env", "-i", "nproc"]
+        job = self.start_program("env", "OMP_PROC_BIND=true", *command).expect(0)
+        self.assertEqual(job.out.split(), [str(len(os.sched_getaffinity(0)))] * 2)
+
     def test_rank_0_reads_stdin(self) -> None:
         job = self.start_program("sh", "-c", 'echo piped | "$0" run -n 2 -- cat', LOCKSTEP).expect(0)
         self.assertEqual(job.out, "piped\n")

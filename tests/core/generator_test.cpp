@@ -1,3 +1,4 @@
+#include "lockstep/core/ops/sampling.h"
 #include "lockstep/core/random.h"
 #include "tests/support/support.h"
 
@@ -12,6 +13,8 @@ TEST(Generator, RepeatsFromASeedOrASavedState) {
 
   manual_seed(5);
   EXPECT_EQ(values_of(rand({4}, {.device = Device{"sim"}})), first);
+  manual_seed(5);
+  EXPECT_EQ(values_of(rand_like(zeros({4}).view_as(zeros({2, 2})))), first);
   manual_seed(6);
   EXPECT_NE(values_of(rand({4})), first);
   set_rng_state(saved);
