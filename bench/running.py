@@ -99,6 +99,8 @@ class Bench:
 
 def check_same_losses(name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
     """A time counts only for the same computation. Rounding parts the curves later on."""
-    for step, (our_loss, their_loss) in enumerate(zip(ours["losses"][:WARM_UP_STEPS], theirs["losses"], strict=False)):
+    for step, (our_loss, their_loss) in enumerate(
+        zip(ours["losses"][:WARM_UP_STEPS], theirs["losses"], strict=False)
+    ):
         if not abs(our_loss / their_loss - 1) <= 1e-3:
             sys.exit(f"{name}: at step {step + 1} the loss is {our_loss}, and PyTorch's is {their_loss}.")

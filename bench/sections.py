@@ -90,7 +90,7 @@ def beside_pytorch(title: str, figures: Figures, scale: float = 1e3) -> Table:
 
 def library(bench: Bench) -> Table:
     example = bench.lockstep.parent.parent / "examples/fashion_mnist"
-    images = ["/usr/share/datasets/fashion-mnist", 2, 128 * bench.steps]
+    images = ["/usr/share/datasets/fashion-mnist", 2, 128 * 2 * bench.steps]
 
     def one_round() -> Figures:
         threaded = bench.pytorch(["bilstm", "tiny-op", "cnn"], 1).last_json()
@@ -160,6 +160,21 @@ def growth(bench: Bench) -> Table:
     return Table(["grows by", "matrix work", "step time", "peak memory"], rows)
 
 
+def shards(bench: Bench) -> Table:
+    def one_round() -> Figures:
+        return {
+            (name, str(count)): bench.time_lockstep(
+                name, [*TWO_RANKS, *(["--shards", count] if count else [])]
+            )["seconds"]
+            for name in ("char-lstm", "gpt")
+            for count in (0, 2, 6)
+        }
+
+    figures = medians(bench, one_round)
+    rows = [[name, *(ms(figures[name, count]) for count in "026")] for name in ("char-lstm", "gpt")]
+    return Table(["ms a step on 2 ranks", "no shards", "`--shards 2`", "`--shards 6`"], rows)
+
+
 def all_reduce_figures(bench: Bench, launch: list[object]) -> list[float]:
     """For 16 MiB: our microseconds, MPI's own, GB/s, and the bytes and messages that a rank sends."""
     printed = run([bench.lockstep, "run", *launch, "--", bench.program("bench_collectives")]).output
@@ -212,7 +227,8 @@ def links(bench: Bench) -> Table:
 def traffic(bench: Bench) -> Table:
     rows = []
     for ranks in (2, 4, 8, 16):
-        *_, sent, messages = all_reduce_figures(bench, ["-n", ranks])
+        command = [bench.lockstep, "run", "-n", ranks, "--", bench.program("bench_collectives"), "--traffic"]
+        sent, messages = map(int, re.findall(r"(\d+) bytes, (\d+) messages", run(command).output)[0])
         rows.append([str(ranks), f"{sent / 2**20:.2f}", f"{32 * (ranks - 1) / ranks:.2f}", f"{messages:.0f}"])
     return Table(["ranks", "MiB that a rank sends", "the least possible", "messages"], rows)
 
