@@ -1,10 +1,12 @@
 """Lockstep's ready-made models in PyTorch, with the same tensor names."""
 
+from typing import TypeAlias
+
 import torch
 from torch import Tensor, nn
 from workloads import Workload
 
-Carried = tuple[Tensor, ...] | Tensor | None
+Carried: TypeAlias = tuple[Tensor, ...] | Tensor | None
 
 
 class RecurrentModel(nn.Module):

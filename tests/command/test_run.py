@@ -4,12 +4,13 @@ import contextlib
 import json
 import os
 import pty
+import re
 import select
 import signal
 import sys
 import time
 
-from harness import AWKWARD_WORDS, LOCKSTEP, PATIENCE, PRINT_ARGUMENTS, CommandTest, Job
+from harness import AWKWARD_WORDS, LOCKSTEP, PATIENCE, PRINT_ARGUMENTS, TINY, CommandTest, Job
 
 RANK = "$OMPI_COMM_WORLD_RANK"
 IDLE = f"echo >up{RANK}; while :; do sleep 1000 & wait; done"
@@ -40,6 +41,14 @@ class Launch(CommandTest):
         command = [LOCKSTEP, "run", "-n", "2", "--", "env", "-i", "nproc"]
         job = self.start_program("env", "OMP_PROC_BIND=true", *command).expect(0)
         self.assertEqual(job.out.split(), [str(len(os.sched_getaffinity(0)))] * 2)
+
+    def test_openmp_binding_leaves_each_rank_its_own_cores(self) -> None:
+        if len(os.sched_getaffinity(0)) < 2:
+            self.skipTest("needs two cores")
+        job = self.lockstep("train", "-n", 2, *TINY, "--steps", 1, "--out", "run", OMP_PROC_BIND="true")
+        placed = re.search(r"rank 0 on cores? (\S+); rank 1 on cores? (\S+)", job.out)
+        assert placed, job.out
+        self.assertNotEqual(placed[1], placed[2])
 
     def test_rank_0_reads_stdin(self) -> None:
         job = self.start_program("sh", "-c", 'echo piped | "$0" run -n 2 -- cat', LOCKSTEP).expect(0)

@@ -31,8 +31,7 @@ testing::AssertionResult same_on_all_ranks(const Tensor& tensor);
   INSTANTIATE_TEST_SUITE_P(, Suite,                                                                   \
                            testing::Values("one_host", "no_shared_memory", "two_hosts", "own_hosts"), \
                            [](const auto& test) { return std::string{test.param}; })
+// NOLINTEND(bugprone-macro-parentheses)
 
-// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define LOCKSTEP_NEEDS_RANKS(count) \
   if (::lockstep::test::world().size() < (count)) GTEST_SKIP() << "needs " << (count) << " ranks"
-// NOLINTEND(bugprone-macro-parentheses)

@@ -72,6 +72,7 @@ KernelRecord& record_of = add_kernel_record(signature_with_name<Kernel>());
 
 template <auto Kernel, class... Arguments>
 cudaError_t launch(const cudaLaunchConfig_t& config, const Arguments&... arguments) {
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): a pointer parameter does take a pointer's size.
   static_assert((sizeof(Arguments) + ...) <= 4096, "a kernel's parameters may take 4 KiB");
   static_assert((std::is_trivially_copyable_v<Arguments> && ...), "CUDA copies parameters as bytes");
   if (config.gridDim.x == 0 || config.blockDim.x % 32 != 0) return cudaErrorInvalidConfiguration;
