@@ -37,6 +37,8 @@ std::vector<KernelCase> kernel_cases() {
       conv_case("dense and dilated", {3, 16, 9, 11}, {17, 16, 3, 2}, {.padding = {1, 2}, .dilation = {2, 3}}),
       conv_case("dense and strided", {3, 16, 9, 11}, {17, 16, 3, 3}, {.stride = 2, .padding = 1}),
       conv_case("dense and overpadded", {3, 16, 5, 4}, {17, 16, 2, 2}, {.padding = 3}),
+      conv_case("Winograd 3 x 3", {11, 17, 19, 18}, {19, 17, 3, 3}, {.padding = 1}),
+      conv_case("Winograd 5 x 5", {2, 16, 31, 20}, {17, 16, 5, 5}, {.padding = {2, 1}}),
       conv_case("one channel", {5, 1, 28, 28}, {16, 1, 5, 5}, {.padding = 2}),
       conv_case("strided", {9, 6, 37, 29}, {9, 2, 3, 3}, {{2, 3}, {4, 0}, {2, 1}, 3}),
       conv_case("depthwise", {3, 17, 19, 23}, {17, 1, 3, 3}, {.padding = 1, .groups = 17}),

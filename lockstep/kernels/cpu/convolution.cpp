@@ -1,5 +1,6 @@
-// The batch is cut into chunks by its shape alone, and each goes through oneDNN on one thread. So no result
-// depends on the thread count, and a chunk is still in cache when it changes to oneDNN's layout and back.
+// What winograd.h does not take goes through oneDNN, in chunks that the batch's shape alone decides and that
+// each run on one thread. So no result depends on the thread count, and a chunk is still in cache when it
+// changes to oneDNN's layout and back.
 #include "lockstep/kernels/keys/convolution.h"
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 #include "lockstep/kernels/allocation.h"
 #include "lockstep/kernels/cpu/conv_direct.h"
 #include "lockstep/kernels/cpu/conv_plan.h"
+#include "lockstep/kernels/cpu/winograd.h"
 #include "lockstep/kernels/geometry.h"
 
 namespace lockstep::kernels {
@@ -104,10 +106,13 @@ void conv_input_gradient(const Conv2dBackward& key, const ConvChunks& chunks) {
 }
 
 /// With a stride of 1, the input's gradient is a forward convolution of the output's, by the weight mirrored
-/// and with filters and channels swapped. oneDNN 2 has its fastest kernel only in that direction.
-bool should_mirror_conv(const Shape& weight, const ConvGeometry& geometry) {
+/// and with filters and channels swapped. Our Winograd kernel, and oneDNN 2's fastest, have only that
+/// direction.
+bool should_mirror_conv(const Conv2dBackward& key) {
   const auto fits = [](const Window& axis) { return axis.stride == 1 && axis.padding < axis.span(); };
-  return cpu::is_dense_avx512_conv(weight, geometry) && fits(geometry.rows) && fits(geometry.columns);
+  return fits(key.geometry.rows) && fits(key.geometry.columns) &&
+         (cpu::suits_winograd(key.weight.sizes, key.input.sizes, key.geometry) ||
+          cpu::is_dense_avx512_conv(key.weight.sizes, key.geometry));
 }
 
 void mirrored_conv_input_gradient(const Conv2dBackward& key) {
@@ -172,17 +177,19 @@ void add_conv_weight_gradient(const Conv2dBackward& key, const ConvChunks& chunk
 
 void Conv2d::run_on_cpu() const {
   if (input.dtype == DType::Float64) return cpu::convolve_directly(*this);
+  if (cpu::suits_winograd(weight.sizes, out.sizes, geometry) && cpu::winograd_forward(*this)) return;
   for_conv_chunks(out.sizes, [&](const ConvChunks& chunks) { conv_forward(*this, chunks); });
 }
 
 void Conv2dBackward::run_on_cpu() const {
   if (input.dtype == DType::Float64) return cpu::convolve_directly(*this);
-  if (grad_input && should_mirror_conv(weight.sizes, geometry)) {
+  if (grad_input && should_mirror_conv(*this)) {
     mirrored_conv_input_gradient(*this);
   } else if (grad_input) {
     for_conv_chunks(grad.sizes, [&](const ConvChunks& chunks) { conv_input_gradient(*this, chunks); });
   }
   if (!grad_weight) return;
+  if (cpu::suits_winograd(weight.sizes, grad.sizes, geometry) && cpu::winograd_weight_gradient(*this)) return;
   std::fill_n(grad_weight.as<float>(), grad_weight.numel(), 0.0F);
   std::fill_n(grad_bias.as<float>(), grad_bias.numel(), 0.0F);
   for_conv_chunks(grad.sizes, [&](const ConvChunks& chunks) { add_conv_weight_gradient(*this, chunks); });
