@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "lockstep/kernels/allocation.h"
-#include "lockstep/kernels/cpu/gemm.h"
+#include "lockstep/kernels/cpu/gemm_tile.h"
 #include "lockstep/kernels/cpu/simd_targets.h"
 #include "lockstep/kernels/keys/attention.h"
 

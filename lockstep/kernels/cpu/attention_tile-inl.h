@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "lockstep/kernels/cpu/gemm.h"
+#include "lockstep/kernels/cpu/gemm_tile.h"
 #include "lockstep/kernels/cpu/simd-inl.h"
 #include "lockstep/kernels/keys/attention.h"
 #include "lockstep/kernels/scramble.h"
@@ -82,22 +82,19 @@ struct QueryBlock {
   void pack_transposed(const Array& array, T scale, T* packed) const {
     const int64_t width = array.sizes[3];
     if (count < kPitch) std::fill_n(packed, width * kPitch, T{0});
-    for (int64_t i = 0; i < count; ++i) {
-      const T* row = row_of(array, first + i);
-#pragma GCC unroll 4
-      for (int64_t d = 0; d < width; ++d) packed[d * kPitch + i] = scale * row[d];
+    tile_kernels<T>().transpose(count, width, row_of(array, first), array.strides[2], packed, kPitch);
+    for (T* at = packed; scale != 1 && at < packed + width * kPitch; at += kLanes<T>) {
+      store(hn::Mul(load(at), splat(scale)), at);
     }
   }
 
-  /// array[first + i][d] = scales[i] * packed[d][i]
-  void unpack_transposed(const T* packed, const T* scales, const Array& array) const {
+  /// array[first + i][d] = scales[i] * packed[d][i]. It overwrites `packed`.
+  void unpack_transposed(T* packed, const T* scales, const Array& array) const {
     const int64_t width = array.sizes[3];
-    for (int64_t i = 0; i < count; ++i) {
-      T* row = row_of(array, first + i);
-      const T scale = scales[i];
-#pragma GCC unroll 4
-      for (int64_t d = 0; d < width; ++d) row[d] = scale * packed[d * kPitch + i];
+    for (int64_t at = 0; at < width * kPitch; at += kLanes<T>) {
+      store(hn::Mul(load(packed + at), load(scales + at % kPitch)), packed + at);
     }
+    tile_kernels<T>().transpose(width, count, packed, kPitch, row_of(array, first), array.strides[2]);
   }
 
   /// Cuts the block's rows into square panels: panels[p][i][d] = scale * array[first + i][p * kPitch + d].
