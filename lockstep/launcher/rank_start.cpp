@@ -35,6 +35,13 @@ int open_way_to_supervisor() {
   return direct >= 0 ? direct : STDERR_FILENO;
 }
 
+// An orphan's parent is whatever adopted it, such as the user's service manager. A daemon reads our stderr.
+std::optional<pid_t> find_daemon() {
+  const pid_t parent = getppid();
+  pollfd errors{STDERR_FILENO, 0, 0};
+  return poll(&errors, 1, 0) == 0 ? std::optional{parent} : std::nullopt;
+}
+
 class Relay {
  public:
   Relay() : rank_(environment("OMPI_COMM_WORLD_RANK").value_or("0")) {}
@@ -60,7 +67,7 @@ class Relay {
     }
     if (reports_ != STDERR_FILENO) close(reports_);
     close(STDERR_FILENO);
-    if (deadline_) end_daemon_by(*deadline_);
+    if (daemon_ && deadline_) end_by(*daemon_, *deadline_);
     _exit(0);
   }
 
@@ -92,10 +99,10 @@ class Relay {
   }
 
   // A daemon that is cut off waits for mpirun for many minutes, out of the supervisor's reach.
-  void end_daemon_by(Clock::time_point deadline) const {
-    while (kill(daemon_, 0) == 0) {
+  static void end_by(pid_t daemon, Clock::time_point deadline) {
+    while (kill(daemon, 0) == 0) {
       if (Clock::now() >= deadline) {
-        kill(daemon_, SIGKILL);
+        kill(daemon, SIGKILL);
         return;
       }
       std::this_thread::sleep_for(kRelayTick);
@@ -105,7 +112,7 @@ class Relay {
   std::string rank_;
   int reports_ = open_way_to_supervisor();
   pid_t rank_process_ = getpid();
-  pid_t daemon_ = getppid();
+  std::optional<pid_t> daemon_ = find_daemon();
   std::optional<Clock::time_point> deadline_;
 };
 
