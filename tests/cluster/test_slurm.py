@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from harness import ENDLESS, LOCKSTEP, PATIENCE, TINY, signals_of
 from on_rig import RigTest
@@ -16,8 +17,9 @@ class Slurm(RigTest):
     def wait_until(self, condition: Callable[[], object], pause: float = 0.1) -> None:
         deadline = time.monotonic() + PATIENCE
         while not condition():
-            logs = [log.read_text()[-2000:] for log in self.folder.glob("slurm-*.out")]
-            self.assertLess(time.monotonic(), deadline, logs)
+            if time.monotonic() > deadline:
+                logs = [*self.folder.glob("slurm-*.out"), *Path("/run/rig/slurm").glob("*.log")]
+                self.fail("".join(f"\n{log.name}:\n{log.read_text()[-2000:]}" for log in logs))
             time.sleep(pause)
 
     def state(self, job: str) -> str:
@@ -51,6 +53,7 @@ class Slurm(RigTest):
             self.start_program("scontrol", "update", f"JobId={job}", "StartTime=now").process.wait(PATIENCE)
             return self.state(job) != "PENDING"
 
+        time.sleep(1.5)  # A node refuses a job that starts again within the second in which it ended.
         self.wait_until(release, pause=0.5)
         self.wait_for_state(job, "COMPLETED")
         log = (self.folder / f"slurm-{job}.out").read_text()
