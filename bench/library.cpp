@@ -3,9 +3,9 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdio>
 #include <string_view>
+#include <vector>
 
 #include "lockstep/lockstep.h"
 
@@ -14,11 +14,15 @@ namespace {
 using namespace lockstep;
 
 double median_seconds(const std::function<void()>& task) {
-  std::array<double, 21> seconds{};
-  for (double& elapsed : seconds) {
+  // A few milliseconds on a shared machine are either all quiet or all noisy.
+  constexpr double kLeastSeconds = 0.25;
+  constexpr size_t kLeastRuns = 21;
+  std::vector<double> seconds;
+  for (const double end = omp_get_wtime() + kLeastSeconds;
+       seconds.size() < kLeastRuns || omp_get_wtime() < end;) {
     const double start = omp_get_wtime();
     task();
-    elapsed = omp_get_wtime() - start;
+    seconds.push_back(omp_get_wtime() - start);
   }
   std::sort(seconds.begin(), seconds.end());
   return seconds[seconds.size() / 2];

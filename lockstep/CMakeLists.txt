@@ -7,6 +7,10 @@ target_compile_features(lockstep PUBLIC cxx_std_20)
 target_include_directories(lockstep PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_options(lockstep PRIVATE -fno-semantic-interposition -fno-math-errno)
+# GCC would clear each small struct with `rep stos`, which takes longer to start than memset takes to finish.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_compile_options(lockstep PRIVATE -mstringop-strategy=libcall)
+endif()
 set_source_files_properties(kernels/cuda_loader.cpp PROPERTIES
   COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep PRIVATE ${CMAKE_DL_LIBS}
