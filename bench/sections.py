@@ -137,27 +137,36 @@ def memory(bench: Bench) -> Table:
 def growth(bench: Bench) -> Table:
     scaled = replace(bench, folder=bench.folder / "growth")
     scaled.folder.mkdir(exist_ok=True)
-    rows = []
-    for model in ("lstm", "gpt"):
+
+    def rows_of(model: str) -> list[list[str]]:
         base = replace(MAIN["gpt"], model=model, tokens="word", hidden=256, layers=2, batch_size=8)
         cases = {
-            "": (base, 1000),
+            "base": (base, 1000),
             "sequence": (replace(base, seq_len=10 * base.seq_len), 1000),
             "batch": (replace(base, batch_size=10 * base.batch_size), 1000),
             "vocabulary": (base, 10_000),
             "layers": (replace(base, layers=10 * base.layers), 1000),
         }
-        measured = {}
-        for change, (workload, words) in cases.items():
-            (scaled.folder / "word.txt").write_text(" ".join(f"w{i * 7919 % words}" for i in range(100_000)))
-            peak = scaled.train(workload, TWO_RANKS, 16).peak_bytes
-            measured[change] = (workload.matrix_flops(words), scaled.last_run()["seconds"], peak)
-            ratios = [
-                f"{after / before:.1f}" for after, before in zip(measured[change], measured[""], strict=True)
-            ]
-            if change:
-                rows.append([f"{model}, 10 × the {change}", *ratios])
-    return Table(["grows by", "matrix work", "step time", "peak memory"], rows)
+
+        def one_round() -> Figures:
+            figures: Figures = {}
+            for change, (workload, words) in cases.items():
+                text = " ".join(f"w{i * 7919 % words}" for i in range(100_000))
+                (scaled.folder / "word.txt").write_text(text)
+                figures[change, "memory"] = scaled.train(workload, TWO_RANKS, 16).peak_bytes
+                figures[change, "time"] = scaled.last_run()["seconds"]
+                figures[change, "work"] = workload.matrix_flops(words)
+            return figures
+
+        figures = medians(bench, one_round)
+        return [
+            [f"{model}, 10 × the {change}"]
+            + [f"{figures[change, kind] / figures['base', kind]:.1f}" for kind in ("work", "time", "memory")]
+            for change in cases
+            if change != "base"
+        ]
+
+    return Table(["grows by", "matrix work", "step time", "peak memory"], rows_of("lstm") + rows_of("gpt"))
 
 
 def shards(bench: Bench) -> Table:
