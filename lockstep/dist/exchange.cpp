@@ -203,13 +203,17 @@ Progress Exchange::advance() {
   return steps_left_ < at_first ? Progress::Some : Progress::None;
 }
 
-// Divides a range among as many of the first `max_owners` of `members` as it is worth.
-std::vector<int64_t> owner_bounds(Range range, DType dtype, size_t members, int64_t max_owners) {
+// Divides a range among as many of the first `max_owners` of `members` as it is worth. If that leaves some
+// out, each `turn` chooses the next ones.
+std::vector<int64_t> owner_bounds(Range range, DType dtype, size_t members, int64_t max_owners, int turn) {
   const int64_t owners =
       std::clamp<int64_t>(range.size() * size_of(dtype) / kMinBytesPerOwner, 1, max_owners);
   const int64_t block = kBlockBytes / size_of(dtype), blocks = (range.size() + block - 1) / block;
   std::vector<int64_t> bounds(members + 1, range.end);
-  for (int64_t i = 0; i < owners; ++i) bounds[i] = range.begin + part_of(blocks, owners, i).begin * block;
+  const int64_t first = turn % (max_owners / owners) * owners;
+  std::fill_n(bounds.begin(), first, range.begin);
+  for (int64_t i = 0; i < owners; ++i)
+    bounds[first + i] = range.begin + part_of(blocks, owners, i).begin * block;
   return bounds;
 }
 
@@ -234,9 +238,9 @@ std::unique_ptr<Transfer> start_exchange(Communicator& communicator, ExchangePla
 
 void all_reduce_next(Communicator& communicator, Operation& operation, AllReduce reduction) {
   const DType dtype = reduction.encoding.dtype;
-  const auto plan_for = [&](const std::vector<int>& team, Range range, int64_t max_owners) {
+  const auto plan_for = [&](const std::vector<int>& team, Range range, int64_t max_owners, int turn = 0) {
     return ExchangePlan{.team = team,
-                        .bounds = owner_bounds(range, dtype, team.size(), max_owners),
+                        .bounds = owner_bounds(range, dtype, team.size(), max_owners, turn),
                         .encoding = reduction.encoding,
                         .terms = Term::in_order(static_cast<int>(team.size())),
                         .sources = reduction.sources,
@@ -265,7 +269,8 @@ void all_reduce_next(Communicator& communicator, Operation& operation, AllReduce
     std::vector<int> counterparts;
     counterparts.reserve(hosts.size());
     for (const std::vector<int>& ranks : hosts) counterparts.push_back(ranks[local_rank]);
-    ExchangePlan across = plan_for(counterparts, mine, std::ssize(hosts));
+    // Each local rank has its owners on other hosts, or the first hosts' links would carry the most.
+    ExchangePlan across = plan_for(counterparts, mine, std::ssize(hosts), local_rank);
     across.sources = {Source{reduction.out}};
     operation.next(exchange_stage(communicator, std::move(across)));
   }

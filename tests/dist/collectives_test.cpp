@@ -195,6 +195,20 @@ TEST_P(Collectives, SendLittleMoreThanARingWouldAndSkipZeros) {
   EXPECT_LT(mean_bytes_sent(one_row), 0.02 * ring);
 }
 
+TEST(NineRanks, SpreadAShortTensorOverEveryHostsLink) {
+  if (world().size() != 9) GTEST_SKIP() << "needs 9 ranks";
+  const dist::Group group = ranks_on("three_hosts");
+  // A third of this is too short to have several owners.
+  const Tensor steps = arange(3 << 12).to(DType::Float32), values = steps + group.rank();
+  const int64_t before = group.sent().bytes;
+  group.all_reduce(values);
+  const Tensor by_host = zeros({3});
+  by_host[group.rank() % 3].fill_(group.sent().bytes - before);
+  group.all_reduce(by_host);
+  EXPECT_EQ(values_of(values), values_of(steps * 9 + 36));
+  EXPECT_EQ(values_of(by_host), Values(3, values_of(by_host)[0]));
+}
+
 // D2
 TEST(CheckedCollectives, NameBothCallsOnEveryRankAndMoveNoData) {
   LOCKSTEP_NEEDS_RANKS(2);

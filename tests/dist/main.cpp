@@ -13,7 +13,8 @@ dist::Group ranks_on(const std::string& layout) {
     settings.shared_memory = false;
     settings.max_message_bytes = 1001;
   } else {
-    settings.host = "host" + std::to_string(layout == "two_hosts" ? rank % 2 : rank);
+    const int hosts = layout == "two_hosts" ? 2 : layout == "three_hosts" ? 3 : world().size();
+    settings.host = "host" + std::to_string(rank % hosts);
   }
   return dist::adopt_with(MPI_COMM_WORLD, settings);
 }

@@ -10,7 +10,7 @@ namespace lockstep::test {
 inline dist::Group world() { return dist::init(); }
 
 /// All the ranks, as they would be on: "one_host"; "no_shared_memory", with tiny MPI messages too;
-/// "two_hosts", taking turns; or "own_hosts".
+/// "two_hosts" or "three_hosts", taking turns; or "own_hosts".
 dist::Group ranks_on(const std::string& layout);
 
 /// Runs each test on each layout.

@@ -8,6 +8,7 @@ function(lockstep_dist_test name ranks filter)
 endfunction()
 
 foreach(ranks 1 2 3 4)
-  lockstep_dist_test(dist_${ranks}_ranks ${ranks} "-Huge.*")
+  lockstep_dist_test(dist_${ranks}_ranks ${ranks} "-Huge.*:NineRanks.*")
 endforeach()
+lockstep_dist_test(dist_9_ranks 9 "NineRanks.*")
 lockstep_dist_test(dist_huge 2 "Huge.*")
