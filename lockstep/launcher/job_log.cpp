@@ -88,7 +88,7 @@ void JobLog::take_report(const RankReport& report) {
   if (report.kind == RankReport::Started) {
     std::istringstream{report.text} >> size_ >> hosts_[report.rank];
   } else if (report.kind == RankReport::Ended) {
-    if (!first_ended_) first_ended_ = report.rank;
+    ended_.push_back(report.rank);
   } else if (report.text.starts_with("lockstep: ")) {
     // Our own messages name a rank where one matters. One that every rank has is said once.
     spoke_ = true;
@@ -104,6 +104,8 @@ void JobLog::take_report(const RankReport& report) {
 }
 
 void JobLog::take_banner(const std::string& banner) {
+  if (!hung_up_ && contains(banner, "unexpectedly disconnected"))
+    hung_up_ = value_after<std::string>(banner, "Peer host: ");
   if (contains(banner, "lost communication with a remote daemon")) {
     ending_ = true;
     const size_t remote = std::min(banner.find("Remote daemon"), banner.size());
@@ -134,6 +136,11 @@ std::string JobLog::describe(int rank) const {
   return host == hosts_.end() ? text("rank {}", rank) : text("rank {} ({})", rank, host->second);
 }
 
+bool JobLog::runs_on(int rank, const std::string& host) const {
+  const auto without_domain = [](const std::string& name) { return name.substr(0, name.find('.')); };
+  return hosts_.contains(rank) && without_domain(hosts_.at(rank)) == without_domain(host);
+}
+
 std::string JobLog::describe_unstarted() const {
   if (size_ == 0) return "no rank has started";
   int rank = 0;
@@ -147,7 +154,13 @@ std::string JobLog::explain(std::optional<int> code) const {
   if (fatal_ && !(killed && culprit_)) return {};
 
   // Open MPI 4 does not always say which rank failed. It ends the others only afterwards.
-  const std::optional<int> rank = culprit_ ? culprit_ : first_ended_;
+  const std::optional<int> rank = culprit_ || ended_.empty() ? culprit_ : ended_.front();
+  // Open MPI 5 aborts a rank whose peer hangs up, and may then blame that survivor.
+  if (hung_up_ && !killed && !(rank && runs_on(*rank, *hung_up_))) {
+    const auto dead = std::ranges::find_if(ended_, [&](int ended) { return runs_on(ended, *hung_up_); });
+    return text("{} dropped its connections. It may have crashed, been killed or run out of memory.",
+                dead != ended_.end() ? describe(*dead) : "a rank on " + *hung_up_);
+  }
   if (!rank || (!code && !ending_))
     return code ? text("mpirun exited with code {}.", *code) : "mpirun was killed.";
   if (!code) return text("{} has died, and mpirun did not end the job.", describe(*rank));

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <vector>
 
 #include "lockstep/launcher/rank_start.h"
 
@@ -31,13 +32,16 @@ class JobLog {
   void take_report(const RankReport& report);
   void take_banner(const std::string& banner);
   std::string describe(int rank) const;
+  bool runs_on(int rank, const std::string& host) const;
 
   std::string pending_;
   std::optional<std::string> banner_;  // The one being read, as a single line.
   std::map<int, std::string> hosts_;
   size_t size_ = 0;
   std::map<std::string, int> first_speaker_;
-  std::optional<int> culprit_, first_ended_;
+  std::optional<int> culprit_;
+  std::vector<int> ended_;              // In the order of their reports.
+  std::optional<std::string> hung_up_;  // The first host on which a rank's sockets closed.
   std::string cause_;
   bool ending_ = false, fatal_ = false, spoke_ = false;
 };

@@ -164,6 +164,24 @@ class Ending(CommandTest):
         self.assert_one_message(timed.expect(1), "no rank has started")
         self.assert_one_message(stopped.expect(75), "before the job had started")
 
+    def test_a_survivor_that_open_mpi_aborts_is_not_blamed(self) -> None:
+        rule = "-" * 70 + "\n"
+        started = "\x1eS0 3 a.example\n\x1eS1 3 b.example\n\x1eS2 3 b.example\n"
+        hang_up = f"{rule}An MPI peer has unexpectedly disconnected.\n  Peer host:  b\n{rule}"
+        mpirun = self.folder / "replaying-mpirun"
+        mpirun.write_text('#!/bin/sh\ncat "$0.log" >&2\nexit 14\n')
+        mpirun.chmod(0o755)
+        for ended, message in (
+            ([0, 2, 1], "rank 2 (b.example) dropped its connections"),
+            ([0], "a rank on b dropped its connections"),
+            ([1, 0], "rank 1 (b.example) exited with code 14"),
+        ):
+            with self.subTest(ended=ended):
+                ends = "".join(f"\x1eE{rank} \n" for rank in ended)
+                mpirun.with_suffix(".log").write_text(started + hang_up + ends)
+                job = self.start("run", "true", LOCKSTEP_MPIRUN=str(mpirun)).expect(1)
+                self.assertIn(message, job.err.splitlines()[-1])
+
     def test_a_daemon_that_is_cut_off_from_the_supervisor_is_ended_by_its_rank(self) -> None:
         line = self.lockstep("run", "--dry-run", "sh", "-c", "echo 'lockstep: fatal: cut off' >&2").out
         rank = line[line.index(" start-rank ") :].strip()
