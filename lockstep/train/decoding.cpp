@@ -3,6 +3,7 @@
 #include <iconv.h>
 #include <utf8proc.h>
 
+#include <algorithm>
 #include <cctype>
 #include <cerrno>
 #include <cstring>
@@ -61,7 +62,11 @@ using Converter = std::unique_ptr<void, int (*)(iconv_t)>;
 Converter open_converter(const std::string& encoding) {
   const std::string bare = bare_encoding_name(encoding);
   if (bare == "utf8") return {nullptr, iconv_close};
-  for (const std::string& name : {encoding, bare}) {
+  // conda's GNU libiconv knows fewer spellings than glibc does.
+  std::string dashed = encoding;
+  std::ranges::replace(dashed, '_', '-');
+  if (bare.starts_with("utf")) dashed = "utf-" + bare.substr(3);
+  for (const std::string& name : {encoding, bare, dashed}) {
     iconv_t converter = bare.empty() ? reinterpret_cast<iconv_t>(-1) : iconv_open("UTF-8", name.c_str());
     if (converter != reinterpret_cast<iconv_t>(-1)) return {converter, iconv_close};
   }

@@ -110,7 +110,7 @@ TEST(Text, OtherEncodingsNeedTheFlag) {
   EXPECT_TRUE(refuses_input([] { corpus_of_bytes(utf16_bytes(u"ab\n", false)); }, {"offset 1", "utf-16le"}));
   EXPECT_TRUE(
       refuses_input([] { corpus_of_bytes("a", TokenKind::Char, "klingon"); }, {"--encoding", "klingon"}));
-  for (const char* name : {"cp1252", "latin-1", "ISO-8859-15"}) {
+  for (const char* name : {"cp1252", "latin-1", "ISO-8859-15", "iso8859_15"}) {
     EXPECT_EQ(symbols_of(corpus_of_bytes("\xE9", TokenKind::Char, name)), (Symbols{"é", "\n"}));
   }
   EXPECT_EQ(symbols_of(corpus_of_bytes(utf16_bytes(u"é", true), TokenKind::Char, "utf-16-be")),
