@@ -64,8 +64,9 @@ TEST(Ddp, WeighsRanksByTokensAndPassesOverUnusedWeights) {
   TwoScalars model;
   DistributedDataParallel ddp{model, pair};
   const Tensor tokens = rank == 0 ? tensor({1.}) : tensor({2., 3., 4.});
-  ddp.backward((model.a * tokens).mean(), tokens.numel());
-  EXPECT_FLOAT_EQ(model.a.grad().item<float>(), 2.5F);  // Rank 1 sums rounded thirds.
+  // With the mean outside the product, backward would sum rounded thirds.
+  ddp.backward((model.a * tokens.mean()).sum(), tokens.numel());
+  EXPECT_EQ(model.a.grad().item<double>(), 2.5);
   EXPECT_FALSE(model.b.grad().defined());
 
   nn::zero_grad(model);
