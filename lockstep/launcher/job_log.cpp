@@ -154,7 +154,8 @@ std::string JobLog::explain(std::optional<int> code) const {
   if (fatal_ && !(killed && culprit_)) return {};
 
   // Open MPI 4 does not always say which rank failed. It ends the others only afterwards.
-  const std::optional<int> rank = culprit_ || ended_.empty() ? culprit_ : ended_.front();
+  std::optional<int> rank = culprit_;
+  if (!rank && !ended_.empty()) rank = ended_.front();
   // Open MPI 5 aborts a rank whose peer hangs up, and may then blame that survivor.
   if (hung_up_ && !killed && !(rank && runs_on(*rank, *hung_up_))) {
     const auto dead = std::ranges::find_if(ended_, [&](int ended) { return runs_on(ended, *hung_up_); });
