@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kKilledBySignal = 128;  // mpirun exits with this plus the signal, as a shell does
 constexpr size_t kMostRemembered = 1000;
+constexpr std::string_view kAbortDelayNotice = "] Delaying for 1 seconds before aborting";  // see mpirun.cpp
 
 constexpr std::array kMpirunChatter{"Forwarding signal", "sent help message", "orte_base_help_aggregate",
                                     "prte_base_help_aggregate", "Warning: setpgid("};
@@ -97,7 +98,7 @@ void JobLog::take_report(const RankReport& report) {
     if (first_speaker_.emplace(report.text, report.rank).first->second == report.rank) {
       print_error_line(report.text);
     }
-  } else {
+  } else if (!report.text.ends_with(kAbortDelayNotice)) {
     spoke_ = true;
     print_error_line(size_ > 1 ? text("[rank {}] {}", report.rank, report.text) : report.text);
   }
@@ -156,7 +157,7 @@ std::string JobLog::explain(std::optional<int> code) const {
   // Open MPI 4 does not always say which rank failed. It ends the others only afterwards.
   std::optional<int> rank = culprit_;
   if (!rank && !ended_.empty()) rank = ended_.front();
-  // Open MPI 5 aborts a rank whose peer hangs up, and may then blame that survivor.
+  // If news of a death takes longer than the abort delay, Open MPI 5 blames a survivor.
   if (hung_up_ && !killed && !(rank && runs_on(*rank, *hung_up_))) {
     const auto dead = std::ranges::find_if(ended_, [&](int ended) { return runs_on(ended, *hung_up_); });
     return text("{} dropped its connections. It may have crashed, been killed or run out of memory.",

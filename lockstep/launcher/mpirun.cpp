@@ -43,7 +43,8 @@ int open_mpi_major_version(const std::string& mpirun) {
   return at == std::string_view::npos ? 0 : static_cast<int>(std::strtol(first.data() + at + 1, nullptr, 10));
 }
 
-std::map<std::string, std::string> open_mpi_settings(const LaunchOptions& options) {
+std::map<std::string, std::string> open_mpi_settings(const LaunchOptions& options,
+                                                     const std::string& mpirun) {
   std::map<std::string, std::string> settings;
   if (geteuid() == 0) settings["OMPI_ALLOW_RUN_AS_ROOT"] = settings["OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"] = "1";
   if (has_host_list(options)) {
@@ -55,6 +56,8 @@ std::map<std::string, std::string> open_mpi_settings(const LaunchOptions& option
       settings[prefix + "time"] = settings[prefix + "intvl"] = text("{}", interval);
       settings[prefix + "probes"] = text("{}", probes);
     }
+    // Open MPI 5 aborts a rank whose peer hangs up. Unless that waits, mpirun may blame the survivor.
+    if (open_mpi_major_version(mpirun) >= 5) settings["OMPI_MCA_opal_abort_delay"] = "1";
   } else {
     // Probing for networks is most of the start-up time, and one host needs none.
     settings["OMPI_MCA_pml"] = "ob1";
@@ -86,9 +89,10 @@ std::set<std::string> forwarded_variables(const LaunchOptions& options, const Mp
 }  // namespace
 
 MpirunCommand mpirun_command(const LaunchOptions& options, const Words& program) {
+  const std::string mpirun = find_mpirun();
   // Ranks divide a host's cores among themselves, so mpirun must not bind them.
-  MpirunCommand command{open_mpi_settings(options),
-                        {find_mpirun(), "--map-by", "slot:OVERSUBSCRIBE", "--bind-to", "none"}};
+  MpirunCommand command{open_mpi_settings(options, mpirun),
+                        {mpirun, "--map-by", "slot:OVERSUBSCRIBE", "--bind-to", "none"}};
   const auto add = [&](const Words& words) { command.words = concatenate(std::move(command.words), words); };
 
   if (options.ranks || !has_host_list(options)) add({"-n", text("{}", options.ranks.value_or(1))});
@@ -99,7 +103,7 @@ MpirunCommand mpirun_command(const LaunchOptions& options, const Words& program)
   const bool terminal = isatty(STDOUT_FILENO) != 0;
   command.settings["LOCKSTEP_TERMINAL"] = terminal ? "1" : "0";
   // Open MPI 5 would hold back a progress bar until its line ends.
-  if (terminal && open_mpi_major_version(command.words.front()) >= 5) add({"--output", ":raw"});
+  if (terminal && open_mpi_major_version(mpirun) >= 5) add({"--output", ":raw"});
 
   // These are already exported. They are repeated here so that --dry-run prints a whole command.
   Words exported{"LOCKSTEP_THREADS", "LOCKSTEP_TIMEOUT"};

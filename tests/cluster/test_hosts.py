@@ -71,11 +71,7 @@ class Faults(RigTest):
     def test_a_killed_rank(self) -> None:
         job = self.start_training("run", *HOSTS, *ENDLESS)
         os.kill(self.rank_ids()[2], signal.SIGKILL)
-        cause = r"lockstep: rank 2 \(node3\) was killed by signal 9"
-        if "(Open MPI) 4." not in subprocess.check_output(["mpirun", "--version"], text=True, timeout=30):
-            # From Open MPI 5 on, a survivor may end the job before the signal is known.
-            cause += r"|node3\)? dropped its connections"
-        self.assertRegex(job.expect(1).err.splitlines()[-1], cause)
+        self.assertIn("lockstep: rank 2 (node3) was killed by signal 9", job.expect(1).err)
 
     def test_a_killed_supervisor(self) -> None:
         job = self.start_training("run", *HOSTS, *ENDLESS)

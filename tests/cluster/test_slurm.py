@@ -68,6 +68,13 @@ class Slurm(RigTest):
         self.wait_for_state(job, "CANCELLED")
         self.assertEqual(len(self.checkpoints("run")), 1)
 
+    def test_term_to_the_script_alone_saves_and_does_not_requeue(self) -> None:
+        job = self.submit(*ENDLESS, "--out", "run")
+        self.wait_until(lambda: self.steps_done("run") >= 3)
+        self.slurm("scancel", "--batch", "--signal", "TERM", job)
+        self.wait_for_state(job, "FAILED")  # as Slurm calls exit code 75
+        self.assertEqual(len(self.checkpoints("run")), 1)
+
     def test_srun_with_pmix_needs_no_launcher(self) -> None:
         if "pmix" not in (kinds := self.start_program("srun", "--mpi=list").expect(0)).out + kinds.err:
             self.skipTest("this Slurm has no PMIx plug-in")
